@@ -32,11 +32,16 @@ struct OperandLoader {
     static constexpr int COLUMNS = LAYOUT == K_ALONG_ROWS ? STAGE_K : SIZE;
     typedef Tile<ROWS, COLUMNS> Stage;
     View<bf16> view;
-    TileCopy<ROWS, COLUMNS, GEMM_THREADS> copy;
+    TileCopy<ROWS, COLUMNS, GEMM_THREADS> copy, next = {};
 
-    // Looks up the stored rows of the stage that starts at k. With K along the rows, they never change.
-    __device__ __forceinline__ void advance(int k) {
-        if (LAYOUT == K_DOWN_COLUMNS) copy.find_rows(view, k);
+    // A stage's tokens are asked for before the last stage's copies, so that they do not queue behind them.
+    // With K along the rows, the stored rows never change.
+    __device__ __forceinline__ void look_ahead(int k) {
+        if (LAYOUT == K_DOWN_COLUMNS) next.find_rows(view, k);
+    }
+
+    __device__ __forceinline__ void advance() {
+        if (LAYOUT == K_DOWN_COLUMNS) copy = next;
     }
 
     __device__ __forceinline__ void start(Stage &stage, int k, int part, int parts) const {
@@ -59,17 +64,20 @@ DEVICE void gemm_main_loop(Accumulator<64, 64> &acc, View<bf16> a_view, View<bf1
     OperandLoader<B, TILE_N, STAGE_K> b_loader = {b_view, {}};
     uint32_t a[2][4][4], b[2][4];  // double-buffered: one is loaded while the other is used
 
-    // Starts one part of the copies of the stage at k. After the last part, looks up the next stage's rows.
+    // Starts one part of the copies of the stage at k.
     auto fill = [&](Stage &stage, int k, int part, int parts) {
+        if (part == 0 && k + STAGE_K < K) {  // without a branch, ptxas sinks the loads below the copies
+            a_loader.look_ahead(k + STAGE_K);
+            b_loader.look_ahead(k + STAGE_K);
+        }
         if (k < K) {
             a_loader.start(stage.a, k, part, parts);
             b_loader.start(stage.b, k, part, parts);
         }
         if (part < parts - 1) return;
         cp_async_commit();
-        if (k + STAGE_K >= K) return;
-        a_loader.advance(k + STAGE_K);
-        b_loader.advance(k + STAGE_K);
+        a_loader.advance();
+        b_loader.advance();
     };
     // Loads b for the warp's n-th 16 columns and, with the first of them, the a that all four use.
     auto load_fragments = [&](Stage &stage, int step, int n) {
