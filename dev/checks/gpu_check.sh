@@ -13,7 +13,7 @@
 # the next. So a stage that hangs cannot starve a later one.
 PARTS=(
     [1]='primitives:40 parity:40 kernels:20 bench:300 profile:30' # is it right, and how fast?
-    [2]='ceilings:40 ladders:150 tiles:50 counters:100 train:30 nccl:30' # where does the time go?
+    [2]='ceilings:40 ladders:150 tiles:80 counters:100 train:30 nccl:30' # where does the time go?
     [3]='regimes:100 sanitizer:120 peers:280' # real routing, other shapes and other peers
 )
 ONLY_IF_NAMED=dense:240

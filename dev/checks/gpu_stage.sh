@@ -12,8 +12,8 @@ TRAINER_KERNELS='^_ZL?[0-9]+[a-z_]+_kernel' # their mangled names, but not cuBLA
 # Each is built with `make TUNE=...`, which sets members of `Tuning` in moe/cuda/tuning.cuh.
 TUNINGS=(
     gemm_m=128
-    gemm_n=256,gemm_k=32,gemm_stages=4,attention_rows=16,backward_step=64,logit_rows=4096
-    gemm_m=256,gemm_short_k=64,attention_warps=8,gradient_blocks=512,logit_rows=16384
+    gemm_n=256,gemm_k=32,gemm_stages=4,attention_rows=16,backward_step=64,logit_rows=4096,ping_pong=0
+    gemm_m=256,gemm_short_k=64,attention_warps=8,gradient_blocks=512,logit_rows=16384,ping_pong=1
     gemm_k=32,gemm_stages=5,forward_step=32,gradient_blocks=2048
 )
 
@@ -271,22 +271,23 @@ stage_dense() {
     bench --parts dense --vocab-size 256 --data "${DATA:-$BUILD/corpus.txt}" --pictures "$REPORT"
 }
 
-# For the portable kernels. A tuning may need more shared memory than this card has, but at least one must run.
+# A tuning may need more shared memory than this card has, but at least one must run.
 stage_tiles() {
     has_bf16 || skip "the tuned kernels need sm_80 or later"
-    local tuning ran=0
+    local tuning kernels ran=0
     for tuning in "${TUNINGS[@]}"; do
-        echo "TUNE=$tuning"
-        if base_steps "$(tuned "$tuning")/train_moe_$KIND" --layers 1 --kernels portable --profile >"$WORK/output" 2>&1; then
-            grep -E '^(validation loss|linear|attention|experts|flash|expert_)' "$WORK/output"
-            grep '^whole step' "$WORK/output"
-            ran=$((ran + 1))
-        else
-            tail -n 3 "$WORK/output"
-            grep -q 'invalid argument' "$WORK/output"
-        fi
+        for kernels in "${KERNELS[@]}"; do
+            echo "TUNE=$tuning, --kernels $kernels"
+            if base_steps "$(tuned "$tuning")/train_moe_$KIND" --layers 1 --kernels "$kernels" --profile >"$WORK/output" 2>&1; then
+                grep -E '^(validation loss|linear|attention|experts|flash|expert_)' "$WORK/output"
+                grep '^whole step' "$WORK/output"
+                ran=$((ran + 1))
+            else
+                tail -n 3 "$WORK/output"
+                grep -q 'invalid argument' "$WORK/output"
+            fi
+        done
     done
-    echo "$ran of ${#TUNINGS[@]} tunings ran"
     ((ran > 0))
 }
 
