@@ -103,7 +103,7 @@ static void steer_tokens() {
         }
         for (int i = 0; i < shape.k; i++) sorted.gate[places[i]] = (float)(score(places[i]) / total);
     }
-    copy_and_wait(x.device, x.host.data(), N * C * sizeof(bf16));
+    upload(x.device, x.host.data(), N * C);
 }
 
 static void set_up_router() {

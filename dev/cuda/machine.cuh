@@ -29,16 +29,9 @@ static void free_tensors() {
     tensors.tensors.clear();
 }
 
-static void copy_and_wait(void *to, const void *from, size_t bytes) {
-    CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
-    CUDA_CHECK(cudaStreamSynchronize(stream));
-}
-
 template <typename T>
 static T *on_device(const std::vector<T> &values) {
-    T *tensor = tensor_of<T>(values.size());
-    copy_and_wait(tensor, values.data(), values.size() * sizeof(T));
-    return tensor;
+    return pool_take_copy(&tensors, values.data(), values.size());
 }
 
 // A tensor for the variants, and the same numbers for the reference.
@@ -63,7 +56,7 @@ static Input<T> random_input(size_t count, double scale = 1) {
     Input<T> input = {tensor_of<T>(count), std::vector<T>(count)};
     LAUNCH(random_kernel<T>, grid_of_threads(count), BLOCK, 0, stream, input.device, count,
            hash(tensors.tensors.size(), count), (float)scale);
-    copy_and_wait(input.host.data(), input.device, count * sizeof(T));
+    download(input.host.data(), input.device, count);
     return input;
 }
 
@@ -203,7 +196,7 @@ static void read_outputs(size_t row, double *values) {
 static bool outputs_are_finite() {
     int *found = pool_take_zeros<int>(&tensors, 1), any;
     for (const Output &out : outputs) out.find_poison(found, out.data, output_rows * out.columns);
-    copy_and_wait(&any, found, sizeof any);
+    download(&any, found, 1);
     return !any;
 }
 

@@ -75,9 +75,7 @@ inline void plan_all_to_all(AllToAllPlan *plan, Communicator group, const int *s
     size_t row = (plan->E + 1) * sizeof(int);
     plan->starts.resize((size_t)group.size * (plan->E + 1));
     nccl_group("counts", [&] { all_gather(group, plan->gathered, start, row); });
-    CUDA_CHECK(cudaMemcpyAsync(plan->starts.data(), plan->gathered, group.size * row, cudaMemcpyDeviceToHost,
-                               stream));
-    CUDA_CHECK(cudaStreamSynchronize(stream));
+    download(plan->starts.data(), plan->gathered, plan->starts.size());
 
     std::vector<size_t> before(plan->E + 1);  // the whole group's picks of experts 0 to e - 1
     for (int e = 0; e <= plan->E; e++) {
