@@ -34,6 +34,7 @@ static void count_work(StepWork work[OPS], const Profile *profile, const Options
         held[OP_GRAD_NORM] += size;
         held[p->muon ? OP_MUON : OP_ADAMW] += size;
     }
+    held[OP_GRAD_NORM] -= (double)profile->presummed;
     for (Op op = 0; op < OPS; op++) {
         Work w = work_of(op, o);
         double bytes = tokens * w.activations * profile->activation_bytes +

@@ -13,6 +13,7 @@ typedef struct {
     int steps;
     double peak_flops, peak_bytes;          // a second, measured on this machine; 0 to show no rates
     int activation_bytes, parameter_bytes;  // of one number
+    size_t presummed;  // gradients of a step that the norm does not read: their products summed their squares
 } Profile;
 
 // Prints the table to standard error.

@@ -1,12 +1,15 @@
 // What a run shows of itself: progress, the log, health warnings and bits per byte.
 
+#include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "dev/tests/support/fixtures.h"
 #include "dev/tests/support/suites.h"
 #include "moe/base/threads.h"
+#include "moe/core/profile.h"
 #include "moe/run/health.h"
 
 static void progress_is_plain_lines_in_a_pipe(void) {
@@ -167,6 +170,26 @@ static void a_profile_covers_every_op_and_changes_no_weight(void) {
     CHECK(same_bytes("plain/checkpoint.safetensors", "timed/checkpoint.safetensors"));
 }
 
+// The profile is made up: in a millisecond, the norm reads the 250,000 gradients that no product has summed.
+static void the_norm_is_charged_only_for_the_gradients_that_it_reads(void) {
+    Options o = parse_options("--preset tiny");
+    Params params = params_list(&o);
+    Profile profile = {.seconds[OP_GRAD_NORM][BACKWARD] = 1e-3,
+                       .steps = 1,
+                       .peak_bytes = 4e9,
+                       .parameter_bytes = 4,
+                       .presummed = params.total - 250000};
+    int terminal = dup(STDERR_FILENO), table = creat("table", 0666);
+    dup2(table, STDERR_FILENO);
+    profile_print(&profile, &o);
+    dup2(terminal, STDERR_FILENO);
+    close(terminal);
+    close(table);
+    CHECK(contains(read_file("table", NULL), "gradient norm| 1.0 GB/s| 25%"));
+    free(params.list);
+    options_free(&o);
+}
+
 void diagnostic_tests(void) {
     RUN_IN_FOLDER(progress_is_plain_lines_in_a_pipe);
     RUN_IN_FOLDER(progress_is_redrawn_in_place_on_a_terminal);
@@ -175,4 +198,5 @@ void diagnostic_tests(void) {
     RUN_IN_FOLDER(warnings_wait_out_the_early_spike);
     RUN_IN_FOLDER(bits_per_byte_count_the_targets_text);
     RUN_IN_FOLDER(a_profile_covers_every_op_and_changes_no_weight);
+    RUN_IN_FOLDER(the_norm_is_charged_only_for_the_gradients_that_it_reads);
 }
