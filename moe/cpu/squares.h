@@ -1,12 +1,15 @@
 // The gradient's norm is a sum over pieces of the weights. With many experts and few tokens, fetching their
 // gradients again just for that is a tenth of a step. So a piece's squares are summed as soon as it is
-// written, while it is in the cache. `squares` has a sum for each piece of one weight, or NaN where none is
-// known.
+// written, while it is in the cache. `squares` has a sum for each piece of one weight, or NaN if unknown.
 #pragma once
 
 #include "moe/cpu/matrix.h"
 
 enum { PIECE_SIZE = 4096 };
+
+INLINE size_t count_pieces(size_t size) {
+    return ceil_div(size, PIECE_SIZE);
+}
 
 // Compiled just once, so that a piece has the same sum whoever takes it.
 static __attribute__((noinline)) real sum_of_squares(const real *x, size_t count) {
@@ -21,12 +24,16 @@ static void note_squares(real *squares, const real *grad, Matrix written) {
         squares[i] = sum_of_squares(grad + i * PIECE_SIZE, PIECE_SIZE);
 }
 
-static real take_squares(const real *squares, const real *grad, size_t first, size_t count) {
-    real noted = squares ? squares[first / PIECE_SIZE] : NAN;
-    return isnan(noted) ? sum_of_squares(grad + first, count) : noted;
+// For the pieces that were not noted. Every thread of a parallel region calls this, and none waits.
+static void sum_squares_by_piece(real *squares, const real *grad, size_t size) {
+#pragma omp for schedule(dynamic, 8) nowait
+    for (size_t i = 0; i < count_pieces(size); i++) {
+        size_t first = i * PIECE_SIZE;
+        if (isnan(squares[i])) squares[i] = sum_of_squares(grad + first, MIN(PIECE_SIZE, size - first));
+    }
 }
 
 // When a weight of this size is to get another gradient.
 static void forget_squares(real *squares, size_t size) {
-    for (size_t i = 0; squares && i < ceil_div(size, PIECE_SIZE); i++) squares[i] = NAN;
+    for (size_t i = 0; squares && i < count_pieces(size); i++) squares[i] = NAN;
 }
