@@ -11,8 +11,8 @@ static void gemm_part(Matrix c, Matrix a, Matrix b, const real *addend, int part
         if (parts % n == 0 && c.cols / n + c.rows / (parts / n) < c.cols / across + c.rows / (parts / across))
             across = n;
     }
-    int row_step = (int)ceil_div(c.rows, parts / across),
-        col_step = (int)ceil_div(panels, across) * TILE_COLS;
+    int row_step = (int)ceil_div(c.rows, parts / across);
+    int col_step = (int)ceil_div(panels, across) * TILE_COLS;
     int row = part / across * row_step, rows = MIN(row_step, c.rows - row);
     int col = part % across * col_step, cols = MIN(col_step, c.cols - col);
     if (rows <= 0 || cols <= 0) return;

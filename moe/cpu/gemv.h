@@ -31,25 +31,19 @@ INLINE void dot_rows(real *y, Matrix w, const real *x, const real *addend, int f
     }
 }
 
-// Rows [first, end) of y = w x + addend. They are cut into STREAMS runs, each of them contiguous in memory.
-static __attribute__((noinline)) void gemv_rows(real *y, Matrix w, const real *x, const real *addend,
-                                                int first, int end) {
-    int run = (end - first) / STREAMS;
-    for (int row = first; row < first + run; row++) dot_rows(y, w, x, addend, row, run, STREAMS);
-    for (int row = first + STREAMS * run; row < end; row++) dot_rows(y, w, x, addend, row, 0, 1);
-}
-
 // y = w x + addend, on the calling thread. w is neither transposed nor gathered. `addend` may be NULL, or y.
-static inline void gemv(real *y, Matrix w, const real *x, const real *addend) {
-    gemv_rows(y, w, x, addend, 0, w.rows);
+// The rows are cut into STREAMS runs, each of them contiguous in memory.
+static __attribute__((noinline)) void gemv(real *y, Matrix w, const real *x, const real *addend) {
+    int run = w.rows / STREAMS;
+    for (int row = 0; row < run; row++) dot_rows(y, w, x, addend, row, run, STREAMS);
+    for (int row = STREAMS * run; row < w.rows; row++) dot_rows(y, w, x, addend, row, 0, 1);
 }
 
-// The same, for every thread of a parallel region to call. Each takes its share of the rows, and waits for no
-// other.
+// gemv, called by every thread of a parallel region. Each takes some of the rows, and waits for no other.
 static inline void gemv_share(real *y, Matrix w, const real *x, const real *addend) {
     int step = (int)ceil_div(ceil_div(w.rows, omp_get_num_threads()), STREAMS) * STREAMS;
     int first = MIN(w.rows, omp_get_thread_num() * step);
-    gemv_rows(y, w, x, addend, first, MIN(w.rows, first + step));
+    gemv(y + first, rows_of(w, first, MIN(step, w.rows - first)), x, addend ? addend + first : NULL);
 }
 
 static inline void gemv_parallel(real *y, Matrix w, const real *x, const real *addend) {
@@ -64,7 +58,8 @@ INLINE void weigh_rows(real *y, Matrix w, const real *x, int col, int vectors) {
         const vec *values = (const vec *)(w.data + row * w.stride + col);
         UNROLL for (int j = 0; j < vectors; j++) acc[j] += x[row] * values[j];
     }
-    UNROLL for (int j = 0; j < vectors; j++)((vec *)(y + col))[j] = acc[j];
+    vec *out = (vec *)(y + col);
+    UNROLL for (int j = 0; j < vectors; j++) out[j] = acc[j];
 }
 
 // y = w^T x, the sum of w's rows weighted by x, on the calling thread.

@@ -34,17 +34,17 @@ typedef struct {
     int capacity;
 } KvCache;
 
-// qkv_of for one sequence, but with the first `count` keys and values of the cache.
-static Qkv cached_qkv(KvCache cache, const real *qkv, Heads h, int head, int count) {
+// The cache's keys and values for one query head, each [capacity, size].
+static Qkv cached_kv(KvCache cache, Heads h, int head) {
     size_t offset = (size_t)(head / (h.count / h.kv_count)) * cache.capacity * h.size;
-    return (Qkv){qkv_of(qkv, h, 0, head).q, matrix(cache.k + offset, count, h.size),
-                 matrix(cache.v + offset, count, h.size)};
+    return (Qkv){.k = matrix(cache.k + offset, cache.capacity, h.size),
+                 .v = matrix(cache.v + offset, cache.capacity, h.size)};
 }
 
 // Copies one sequence's keys and values into the cache, from position `start` on.
 static void append_to_cache(KvCache cache, int start, const real *qkv, Heads h) {
     for (int head = 0; head < h.count; head += h.count / h.kv_count) {
-        Qkv fresh = qkv_of(qkv, h, 0, head), all = cached_qkv(cache, qkv, h, head, start + h.T);
+        Qkv fresh = qkv_of(qkv, h, 0, head), all = cached_kv(cache, h, head);
         copy(rows_of(all.k, start, h.T), fresh.k);
         copy(rows_of(all.v, start, h.T), fresh.v);
     }

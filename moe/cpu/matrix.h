@@ -95,8 +95,9 @@ static void copy_transposed(Matrix to, Matrix from) {
                 __builtin_prefetch(in[i] + col + LANES * from.stride, 0, 2);
             }
             transpose_square(square);
-            UNROLL for (int j = 0; j < LANES; j++) * (vec *)(to.data + (col + j) * to.stride + row) =
-                square[j];
+            UNROLL for (int j = 0; j < LANES; j++) {
+                *(vec *)(to.data + (col + j) * to.stride + row) = square[j];
+            }
         }
         for (; col < from.cols; col++) {
             for (int i = 0; i < rows; i++) to.data[col * to.stride + row + i] = in[i][col];

@@ -38,9 +38,9 @@ INLINE void pair_rows(real *pairs, size_t stride, real *units, Matrix m, int fir
             UNROLL for (int j = 0; j < 2 * LANES; j += LINE) __builtin_prefetch(next + k + j);
             *out++ = pair_along(*(const vec *)(x[i] + k), *(const vec *)(x[i] + k + LANES), scale, rounding);
         }
-        if (k < K)
-            *out = pair_along(load_some(x[i] + k, K - k), load_some(x[i] + k + LANES, K - k - LANES), scale,
-                              rounding);
+        if (k == K) continue;
+        vec low = load_some(x[i] + k, K - k), high = load_some(x[i] + k + LANES, K - k - LANES);
+        *out = pair_along(low, high, scale, rounding);
     }
 }
 
@@ -56,8 +56,9 @@ INLINE void measure_columns(real *units, real *per_unit, Matrix m) {
         }
         for (int j = 0; j < cols; j += LANES) {
             vec squares = *(vec *)(units + j);
-            UNROLL for (int i = 0; i < ROW_GROUP; i++) squares =
-                add_squares(squares, load_some(x[i] + j, cols - j));
+            UNROLL for (int i = 0; i < ROW_GROUP; i++) {
+                squares = add_squares(squares, load_some(x[i] + j, cols - j));
+            }
             *(vec *)(units + j) = squares;
         }
     }
@@ -134,8 +135,9 @@ static __attribute__((noinline)) void pack_a_pairs(Strip *s, real *packed, Matri
         round_rows(packed + i * BLOCK_K / 2, BLOCK_K / 2, units + i, a, row + i);
     s->a_step = a.transposed ? BLOCK_ROWS : 1;
     s->a_units = units + within;
-    UNROLL for (int i = 0; i < TILE_ROWS; i++) s->a[i] =
-        packed + (within + i) * (a.transposed ? 1 : BLOCK_K / 2);
+    UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+        s->a[i] = packed + (within + i) * (a.transposed ? 1 : BLOCK_K / 2);
+    }
 }
 
 #else  // never reached

@@ -97,25 +97,19 @@ static QueryBlock carve_block(real *own, int size) {
     return b;
 }
 
-// The keys and values that a thread has at hand. Its next task may read the same ones.
-typedef struct {
-    const real *source;
-    Matrix k, v, k_left, v_left;
-} Keys;
-
 // Copies k and v, because their rows lie far apart in qkv and would evict each other from the L1 cache. Every
 // block of queries reads them, so rounding them repays its cost in a long sequence. The other products stay
 // in fp32, as each block would have to round its own p and ds.
-static void load_keys(Keys *keys, real **own, Qkv in, Rounding rounding, bool backward) {
+static void load_keys(QueryBlock *b, Qkv in, Rounding rounding, bool backward) {
     int T = in.k.rows, size = in.k.cols;
-    Matrix k = carve(own, T, size), v = carve(own, T, size);
-    Matrix k_room = carve(own, T, size / 2 + 1), v_room = carve(own, T, size / 2 + 1);
-    if (keys->source == in.k.data) return;
-    copy(k, in.k);
-    copy(v, in.v);
-    bool int16 = rounding == TO_INT16 && T >= 256 && size <= 256;
-    *keys = (Keys){in.k.data, k, v, int16 ? round_for_small_gemm(k_room, k) : k,
-                   int16 && backward ? round_for_small_gemm(v_room, v) : v};
+    real *own = b->p + (size_t)padded(T) * QUERY_BLOCK;  // what the block's scratch has left
+    b->k = b->k_left = carve(&own, T, size);
+    b->v = b->v_left = carve(&own, T, size);
+    copy(b->k, in.k);
+    copy(b->v, in.v);
+    if (rounding != TO_INT16 || T < 256 || size > 256) return;
+    b->k_left = round_for_small_gemm(carve(&own, T, size / 2 + 1), b->k);
+    if (backward) b->v_left = round_for_small_gemm(carve(&own, T, size / 2 + 1), b->v);
 }
 
 // Writes the transpose of a block's q or dy, in the format of the keys. It overwrites pv and dq.
@@ -187,39 +181,37 @@ static void add_kv_sums(real *dqkv, real *sums, Heads h) {
 typedef void BlockFunction(const QueryBlock *block);
 
 // Points a block at the queries from t on, and at the keys that they see.
-INLINE void aim_block(QueryBlock *b, const Attention *a, HeadTask task, Qkv in, int t) {
+INLINE void aim_block(QueryBlock *b, const Attention *a, HeadTask task, int t) {
     Heads h = a->heads;
     int queries = MIN(QUERY_BLOCK, h.T - t);
     b->position = a->cached + t;
     b->y = rows_of(head_of(a->y, h.count, h, task.b, task.head), t, queries);
     b->lse = a->lse + task.lse + t;
-    b->k = rows_of(in.k, 0, b->position + queries);
-    b->v = rows_of(in.v, 0, b->position + queries);
+    b->k.rows = b->v.rows = b->dk.rows = b->dv.rows = b->position + queries;
     b->q.rows = b->dy.rows = b->dq.rows = b->pv.rows = queries;
 }
 
-static void forward_task(BlockFunction *attend, const Attention *a, int i, Qkv in, QueryBlock *b) {
-    HeadTask task = head_task(a->heads, i);
+static void forward_task(BlockFunction *attend, QueryBlock *b, const Attention *a, HeadTask task, Matrix q) {
     for (int t = task.first; t < a->heads.T; t += task.step) {
-        aim_block(b, a, task, in, t);
-        b->q = rows_of(in.q, t, b->y.rows);
+        aim_block(b, a, task, t);
+        b->q = rows_of(q, t, b->y.rows);
         attend(b);
     }
 }
 
 // small_gemm needs padding, so a block's q, dy and dq are copies.
-static void backward_task(BlockFunction *attend, const Attention *a, int i, Qkv in, QueryBlock *b, Qkv sums) {
+static void backward_task(BlockFunction *attend, QueryBlock *b, const Attention *a, HeadTask task, Matrix q,
+                          Qkv sums) {
     Heads h = a->heads;
-    HeadTask task = head_task(h, i);
     Qkv d = qkv_of(a->dqkv, h, task.b, task.head);
     Matrix dy = head_of(a->dy, h.count, h, task.b, task.head);
+    b->dk = sums.k;
+    b->dv = sums.v;
     clear(sums.k.data, h.T * sums.k.stride);
     clear(sums.v.data, h.T * sums.v.stride);
     for (int t = task.first; t < h.T; t += task.step) {
-        aim_block(b, a, task, in, t);
-        b->dk = rows_of(sums.k, 0, b->k.rows);
-        b->dv = rows_of(sums.v, 0, b->k.rows);
-        copy(b->q, rows_of(in.q, t, b->q.rows));
+        aim_block(b, a, task, t);
+        copy(b->q, rows_of(q, t, b->q.rows));
         copy(b->dy, rows_of(dy, t, b->q.rows));
         attend(b);
         copy(rows_of(d.q, t, b->q.rows), b->dq);
@@ -232,27 +224,30 @@ static void backward_task(BlockFunction *attend, const Attention *a, int i, Qkv 
 // A cache is read where it lies, and up to QUERY_BLOCK rows past its end are read and ignored.
 static void for_each_query_block(BlockFunction *attend, Attention a, AttentionScratch scratch) {
     Heads h = a.heads;
-    int keys = a.cached + h.T;
-    Keys held = {0};
-#pragma omp parallel for firstprivate(held)
-    for (int i = 0; i < count_tasks(h); i++) {
-        HeadTask task = head_task(h, i);
-        real *own = scratch.blocks + omp_get_thread_num() * query_scratch_size(keys, h.size, a.cache);
-        Qkv in =
-            a.cache ? cached_qkv(*a.cache, a.qkv, h, task.head, keys) : qkv_of(a.qkv, h, task.b, task.head);
-        if (a.cache) held = (Keys){NULL, in.k, in.v, in.k, in.v};
-        if (!a.cache) load_keys(&held, &own, in, scratch.rounding, a.dqkv);
-        in = (Qkv){in.q, held.k, held.v};
-        QueryBlock block = carve_block(own, h.size);
-        block.k_left = held.k_left;
-        block.v_left = held.v_left;
-        coming_next.count = 0;
-        if (a.dqkv) prefetch_next_head(a.dqkv, a.dy, h, i);
-        if (!a.cache) prefetch_next_head(a.qkv, a.y, h, i);
-        if (a.dqkv) {
-            backward_task(attend, &a, i, in, &block, kv_sums(scratch.kv_sums, h, i));
-        } else {
-            forward_task(attend, &a, i, in, &block);
+    size_t own_size = query_scratch_size(a.cached + h.T, h.size, a.cache);
+#pragma omp parallel
+    {
+        QueryBlock b = carve_block(scratch.blocks + omp_get_thread_num() * own_size, h.size);
+        const real *loaded = NULL;  // a thread's next task may read the same keys
+#pragma omp for nowait
+        for (int i = 0; i < count_tasks(h); i++) {
+            HeadTask task = head_task(h, i);
+            Qkv in = qkv_of(a.qkv, h, task.b, task.head);
+            if (a.cache) {
+                b.k = b.k_left = cached_kv(*a.cache, h, task.head).k;
+                b.v = b.v_left = cached_kv(*a.cache, h, task.head).v;
+            } else if (in.k.data != loaded) {
+                load_keys(&b, in, scratch.rounding, a.dqkv);
+                loaded = in.k.data;
+            }
+            coming_next.count = 0;
+            if (a.dqkv) prefetch_next_head(a.dqkv, a.dy, h, i);
+            if (!a.cache) prefetch_next_head(a.qkv, a.y, h, i);
+            if (a.dqkv) {
+                backward_task(attend, &b, &a, task, in.q, kv_sums(scratch.kv_sums, h, i));
+            } else {
+                forward_task(attend, &b, &a, task, in.q);
+            }
         }
     }
     if (a.dqkv && count_sharers(h) > 1) add_kv_sums(a.dqkv, scratch.kv_sums, h);

@@ -49,9 +49,8 @@ static void sum_rows(real *total, Mode mode, const real *x, size_t rows, size_t 
     for (size_t row = 0; row < rows; row++) add_scaled(total, 1, x + row * cols, cols);
 }
 
-// The counting sort's prefix sums. `counts` is [chunks, E], and each becomes the place in the sorted list of
-// that chunk's first pick of that expert. It also sets `start`, and `first` for each chunk's first token and
-// for N.
+// The counting sort's prefix sums. Each of `counts`, [chunks, E], becomes the sorted list's place for that
+// chunk's first pick of that expert. It also sets `start`, and `first` for each chunk's first token and N.
 static void scan_counts(int *start, int *first, int *counts, int N, size_t E) {
     size_t chunks = count_chunks(N);
     int picks = 0;
