@@ -10,6 +10,25 @@ static real *saved_p;             // [B, heads, T, T] the forward pass's softmax
 static real *scores;              // [threads, 2, T, T]
 static AttentionScratch scratch;  // the trainer's
 
+// One head's tensors, each [T, size], and what its forward pass saves.
+typedef struct {
+    Matrix q, k, v, y, dq, dk, dv, dy;
+    real *p, *lse;  // [T, T] and [T]
+} Head;
+
+static Head head_at(int b, int head) {
+    Qkv in = qkv_of(qkv, h, b, head), d = qkv_of(dqkv, h, b, head);
+    Matrix out = head_of(y, h.count, h, b, head), dout = head_of(dy, h.count, h, b, head);
+    size_t first = (size_t)(b * h.count + head) * h.T;
+    return (Head){in.q, in.k, in.v, out, d.q, d.k, d.v, dout, saved_p + first * h.T, lse + first};
+}
+
+// Heads that share their keys go to one thread, since they add to the same dk and dv.
+static void for_each_head(void (*one_head)(Head)) {
+#pragma omp parallel for schedule(static, h.count / h.kv_count)
+    for (int task = 0; task < h.B * h.count; task++) one_head(head_at(task / h.count, task % h.count));
+}
+
 static real *own_scores(void) {
     return scores + (size_t)omp_get_thread_num() * 2 * h.T * h.T;
 }
@@ -17,17 +36,11 @@ static real *own_scores(void) {
 // ----------------------------------------------------------------------------------------------------------
 // The reference, in float64
 
-static double exact_dot(const real *a, const real *b) {
-    double total = 0;
-    for (int c = 0; c < h.size; c++) total += (double)a[c] * b[c];
-    return total;
-}
-
 // Query t's softmax.
-static void exact_softmax(double *p, Qkv in, int t) {
+static void exact_softmax(double *p, Head a, int t) {
     double total = 0;
     for (int key = 0; key <= t; key++)
-        total += p[key] = exp(exact_dot(stored_row(in.q, t), stored_row(in.k, key)) / sqrt(h.size));
+        total += p[key] = exp(exact_dot(stored_row(a.q, t), stored_row(a.k, key), h.size) / sqrt(h.size));
     for (int key = 0; key <= t; key++) p[key] /= total;
 }
 
@@ -36,56 +49,47 @@ static void exact_y(size_t n, double *row) {
     double p[h.T];
     memset(row, 0, sizeof(double) * h.count * h.size);
     for (int head = 0; head < h.count; head++, row += h.size) {
-        Qkv in = qkv_of(qkv, h, b, head);
-        exact_softmax(p, in, t);
-        for (int key = 0; key <= t; key++) add_exactly(row, p[key], stored_row(in.v, key), h.size);
+        Head a = head_at(b, head);
+        exact_softmax(p, a, t);
+        for (int key = 0; key <= t; key++) add_exactly(row, p[key], stored_row(a.v, key), h.size);
     }
 }
 
 // Adds one query's part to the whole expected dqkv. It also saves that query's p, as a forward pass would.
-static void exact_backward(int b, int head, int t) {
-    Qkv in = qkv_of(qkv, h, b, head);
-    const real *q = stored_row(in.q, t), *dout = stored_row(head_of(dy, h.count, h, b, head), t);
+static void exact_backward(Head a, int t) {
+    const real *q = stored_row(a.q, t), *dout = stored_row(a.dy, t);
     double p[h.T], dp[h.T], mean_dp = 0;
-    exact_softmax(p, in, t);
+    exact_softmax(p, a, t);
     for (int key = 0; key <= t; key++) {
-        dp[key] = exact_dot(dout, stored_row(in.v, key));
+        dp[key] = exact_dot(dout, stored_row(a.v, key), h.size);
         mean_dp += p[key] * dp[key];
     }
     for (int key = 0; key <= t; key++) {
-        const real *k = stored_row(in.k, key), *v = stored_row(in.v, key);
+        const real *k = stored_row(a.k, key), *v = stored_row(a.v, key);
         double ds = p[key] * (dp[key] - mean_dp) / sqrt(h.size);
         add_exactly(expected + (q - qkv), ds, k, h.size);
         add_exactly(expected + (k - qkv), ds, q, h.size);
         add_exactly(expected + (v - qkv), p[key], dout, h.size);
-        saved_p[((size_t)(b * h.count + head) * h.T + t) * h.T + key] = (real)p[key];
+        a.p[t * h.T + key] = (real)p[key];
     }
 }
 
 // ----------------------------------------------------------------------------------------------------------
 // Forward
 
-// Calls `one_head` for each head of each sequence, with a T x T buffer of the thread's own.
-static void for_each_head(void (*one_head)(Matrix out, Qkv in, real *buffer)) {
-#pragma omp parallel for
-    for (int task = 0; task < h.B * h.count; task++) {
-        int b = task / h.count, head = task % h.count;
-        one_head(head_of(y, h.count, h, b, head), qkv_of(qkv, h, b, head), own_scores());
-    }
-}
-
-static void naive_head(Matrix out, Qkv in, real *p) {
+static void naive_head(Head a) {
+    real *p = own_scores();
     for (int t = 0; t < h.T; t++) {
-        real max_score = -INFINITY, total = 0, *row = stored_row(out, t);
+        real max_score = -INFINITY, total = 0, *row = stored_row(a.y, t);
         for (int key = 0; key <= t; key++) {
             p[key] = 0;
-            for (int c = 0; c < h.size; c++) p[key] += stored_row(in.q, t)[c] * stored_row(in.k, key)[c];
+            for (int c = 0; c < h.size; c++) p[key] += stored_row(a.q, t)[c] * stored_row(a.k, key)[c];
             p[key] /= sqrtf((float)h.size);
             max_score = fmaxf(max_score, p[key]);
         }
         for (int key = 0; key <= t; key++) total += p[key] = expf(p[key] - max_score);
         memset(row, 0, h.size * sizeof(real));
-        for (int key = 0; key <= t; key++) add_scaled(row, p[key] / total, stored_row(in.v, key), h.size);
+        for (int key = 0; key <= t; key++) add_scaled(row, p[key] / total, stored_row(a.v, key), h.size);
     }
 }
 
@@ -94,12 +98,11 @@ static void naive(void) {
     for_each_head(naive_head);
 }
 
-// Some queries against the first `keys` keys: a product, a masked softmax along each row, and another
-// product.
-static void attend_rows(Matrix out, Qkv in, real *buffer, int first, int queries, int keys) {
-    Matrix p = matrix(buffer, queries, keys);
+// Some queries against the first `keys` keys: a product, a masked softmax of each row, another product.
+static void attend_rows(Head a, int first, int queries, int keys) {
+    Matrix p = matrix(own_scores(), queries, keys);
     real scale = 1 / sqrtf((float)h.size);
-    gemm(p, rows_of(in.q, first, queries), transpose(rows_of(in.k, 0, keys)), NULL);
+    gemm(p, rows_of(a.q, first, queries), transpose(rows_of(a.k, 0, keys)), NULL);
     for (int i = 0; i < queries; i++) {
         real *row = stored_row(p, i);
         int seen = first + i + 1;
@@ -107,11 +110,11 @@ static void attend_rows(Matrix out, Qkv in, real *buffer, int first, int queries
         softmax(row, row, seen);
         memset(row + seen, 0, (keys - seen) * sizeof(real));
     }
-    gemm(rows_of(out, first, queries), p, rows_of(in.v, 0, keys), NULL);
+    gemm(rows_of(a.y, first, queries), p, rows_of(a.v, 0, keys), NULL);
 }
 
-static void whole_head(Matrix out, Qkv in, real *buffer) {
-    attend_rows(out, in, buffer, 0, h.T, h.T);
+static void whole_head(Head a) {
+    attend_rows(a, 0, h.T, h.T);
 }
 
 // `naive` is dot products of 32 or 64 numbers, and a call to libm for each score.
@@ -120,10 +123,10 @@ static void two_gemms(void) {
     for_each_head(whole_head);
 }
 
-static void blocked_head(Matrix out, Qkv in, real *buffer) {
+static void blocked_head(Head a) {
     for (int first = 0; first < h.T; first += QUERY_BLOCK) {
         int queries = MIN(QUERY_BLOCK, h.T - first);
-        attend_rows(out, in, buffer, first, queries, first + queries);
+        attend_rows(a, first, queries, first + queries);
     }
 }
 
@@ -141,7 +144,7 @@ static void query_lanes(void) {
     attention_forward(y, lse, scratch, qkv, h);
 }
 
-static const Variant forward_variants[] = {
+static const Variant forward[] = {
     {"naive", naive, FP32_TOLERANCE},
     {"two_gemms", two_gemms, FP32_TOLERANCE},
     {"causal_blocks", causal_blocks, FP32_TOLERANCE},
@@ -151,23 +154,10 @@ static const Variant forward_variants[] = {
 // ----------------------------------------------------------------------------------------------------------
 // Backward: from dy to dq, dk and dv
 
-// One head's tensors, each [T, size], and what its forward pass saved.
-typedef struct {
-    Matrix q, k, v, y, dq, dk, dv, dy;
-    real *p, *lse;  // [T, T] and [T]
-} Head;
-
-// Zeroes dqkv, for `one_head` to add to. Heads that share their keys go to one thread.
+// Zeroes dqkv, for `one_head` to add to.
 static void backward_each_head(void (*one_head)(Head)) {
     clear(dqkv, (size_t)output.rows * output.cols);
-#pragma omp parallel for schedule(static, h.count / h.kv_count)
-    for (int task = 0; task < h.B * h.count; task++) {
-        int b = task / h.count, head = task % h.count;
-        Qkv in = qkv_of(qkv, h, b, head), d = qkv_of(dqkv, h, b, head);
-        one_head((Head){in.q, in.k, in.v, head_of(y, h.count, h, b, head), d.q, d.k, d.v,
-                        head_of(dy, h.count, h, b, head), saved_p + (size_t)task * h.T * h.T,
-                        lse + task * h.T});
-    }
+    for_each_head(one_head);
 }
 
 static void plain_head(Head a) {
@@ -257,7 +247,7 @@ static void key_blocks(void) {
     attention_backward(dqkv, scratch, dy, y, lse, qkv, h);
 }
 
-static const Variant backward_variants[] = {
+static const Variant backward[] = {
     {"plain_loops", plain_loops, FP32_TOLERANCE},
     {"four_gemms", four_gemms, FP32_TOLERANCE},
     {"recomputed", recomputed, FP32_TOLERANCE},
@@ -279,30 +269,29 @@ static const struct {
     {"long: 1 x 2048 tokens, 4 heads of 64", true, {1, 2048, 4, 4, 64}},
 };
 
-static void climb(const char *name, bool timed, Pass pass) {
+static void climb_shape(const char *name, bool timed, Pass pass) {
     size_t N = (size_t)h.B * h.T, A = (size_t)h.count * h.size, width = A + 2 * h.kv_count * h.size;
     size_t threads = omp_get_max_threads();
     qkv = random_tensor(N * width, 2);
     y = zeros(N * A, sizeof(real));
     lse = zeros(N * h.count, sizeof(real));
-    scores = zeros(threads * 2 * h.T * h.T, sizeof(real));
-    scratch.blocks = zeros(threads * query_scratch_size(h.T, h.size, false), sizeof(real));
-    if (pass == FORWARD) {
-        output = matrix(y, N, A);
-        Problem problem = problem_of(name, timed, 2.0 * N * A * h.T, exact_y);
-        ladder_climb(&problem, forward_variants, COUNT_OF(forward_variants));
-        return;
-    }
-    query_lanes();  // for y and lse
     dy = random_tensor(N * A, 1);
     dqkv = expect_whole_output(N, width);
     saved_p = zeros(N * h.count * h.T, sizeof(real));
+    scores = zeros(threads * 2 * h.T * h.T, sizeof(real));
+    scratch.blocks = zeros(threads * query_scratch_size(h.T, h.size, false), sizeof(real));
     scratch.kv_sums = zeros(kv_sums_size(h), sizeof(real));
-    for (int n = 0; n < (int)N; n++) {
-        for (int head = 0; head < h.count; head++) exact_backward(n / h.T, head, n % h.T);
+    if (pass == FORWARD) {
+        output = matrix(y, N, A);
+        climb(name, timed, 2.0 * N * A * h.T, exact_y, forward, COUNT_OF(forward));
+    } else {
+        query_lanes();  // for y and lse
+        for (int n = 0; n < (int)N; n++) {
+            for (int head = 0; head < h.count; head++) exact_backward(head_at(n / h.T, head), n % h.T);
+        }
+        climb(name, timed, 4.0 * N * A * h.T, expected_row, backward, COUNT_OF(backward));
     }
-    Problem problem = problem_of(name, timed, 4.0 * N * A * h.T, expected_row);
-    ladder_climb(&problem, backward_variants, COUNT_OF(backward_variants));
+    free_tensors();
 }
 
 int main(int argc, char **argv) {
@@ -311,8 +300,8 @@ int main(int argc, char **argv) {
         ladder_title(pass == FORWARD ? "Attention, forward" : "Attention, backward");
         for (size_t s = 0; s < COUNT_OF(shapes); s++) {
             h = shapes[s].heads;
-            if (ladder_wants(shapes[s].name, shapes[s].timed)) climb(shapes[s].name, shapes[s].timed, pass);
-            free_tensors();
+            if (ladder_wants(shapes[s].name, shapes[s].timed))
+                climb_shape(shapes[s].name, shapes[s].timed, pass);
         }
     }
     return ladder_finish();

@@ -11,10 +11,8 @@ static size_t M, N, K;
 static real *A, *B, *C;
 
 static void reference(size_t i, double *row) {
-    for (size_t j = 0; j < N; j++) {
-        row[j] = 0;
-        for (size_t k = 0; k < K; k++) row[j] += (double)A[i * K + k] * B[k * N + j];
-    }
+    memset(row, 0, N * sizeof(double));
+    for (size_t k = 0; k < K; k++) add_exactly(row, A[i * K + k], B + k * N, N);
 }
 
 static void naive(void) {
@@ -51,8 +49,8 @@ static void register_tile(size_t i, size_t j, size_t first, size_t end) {
     }
     vec acc[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) acc[r][v] =
-            first ? ((vec *)(C + (i + r) * N + j))[v] : (vec){0};
+        const vec *c = (const vec *)(C + (i + r) * N + j);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) acc[r][v] = first ? c[v] : (vec){0};
     }
     for (size_t k = first; k < end; k++) {
         const vec *b = (const vec *)(B + k * N + j);
@@ -61,7 +59,8 @@ static void register_tile(size_t i, size_t j, size_t first, size_t end) {
         }
     }
     UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++)((vec *)(C + (i + r) * N + j))[v] = acc[r][v];
+        vec *c = (vec *)(C + (i + r) * N + j);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) c[v] = acc[r][v];
     }
 }
 
@@ -98,8 +97,7 @@ static void packed(void) {
 }
 
 #if HAS_INT16
-// Rounds `count` numbers, `step` apart, to a vector of length 32,760. Returns what the integer 1 then stands
-// for.
+// Rounds `count` numbers, `step` apart, to a vector of length 32,760. Returns the value of the integer 1.
 static real round_vector(int16_t *out, const real *x, size_t step, size_t count) {
     real squares = 1e-35f;
     for (size_t k = 0; k < count; k++) squares += x[k * step] * x[k * step];
@@ -129,8 +127,7 @@ static void int16_loops(void) {
     free(a_unit);
 }
 
-// The trainer rounds while it packs, a block of K at a time, and keeps `packed`'s tiles: see
-// moe/cpu/rounding.h.
+// The trainer keeps `packed`'s tiles, and rounds each block of K as it packs it: see moe/cpu/rounding.h.
 static void int16_packed(void) {
     gemm_parallel(output, matrix(A, M, K), rounded(TO_INT16, matrix(B, K, N)), NULL);
 }
@@ -181,8 +178,7 @@ int main(int argc, char **argv) {
         B = random_tensor(K * N, 1);
         C = zeros(M * N, sizeof(real));
         output = matrix(C, M, N);
-        Problem problem = problem_of(shapes[s].name, shapes[s].timed, 2.0 * M * N * K, reference);
-        ladder_climb(&problem, variants, COUNT_OF(variants));
+        climb(shapes[s].name, shapes[s].timed, 2.0 * M * N * K, reference, variants, COUNT_OF(variants));
         free_tensors();
     }
     return ladder_finish();

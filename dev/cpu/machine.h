@@ -64,13 +64,22 @@ static inline void expected_row(size_t row, double *values) {
     memcpy(values, expected + row * output.cols, output.cols * sizeof(double));
 }
 
-// add_scaled, in float64.
+// dot and add_scaled, in float64.
+static inline double exact_dot(const real *a, const real *b, size_t n) {
+    double total = 0;
+    for (size_t i = 0; i < n; i++) total += (double)a[i] * b[i];
+    return total;
+}
+
 static inline void add_exactly(double *y, double scale, const real *x, size_t n) {
     for (size_t i = 0; i < n; i++) y[i] += scale * x[i];
 }
 
-static inline Problem problem_of(const char *name, bool timed, double flops,
-                                 void (*reference)(size_t, double *)) {
-    return (Problem){name,        timed,     flops,         0,           output.rows,
-                     output.cols, reference, poison_output, read_output, NULL};
+// Checks each variant's `output` against the reference, and times it.
+static inline void climb(const char *name, bool timed, double flops, void (*reference)(size_t, double *),
+                         const Variant *variants, size_t count) {
+    Problem problem = {name, timed, flops, .rows = output.rows, .cols = output.cols, .reference = reference};
+    problem.poison = poison_output;
+    problem.read = read_output;
+    ladder_climb(&problem, variants, count);
 }

@@ -30,11 +30,8 @@ static void exact_out(size_t n, double *row) {
     memset(row, 0, C * sizeof(double));
     for (size_t e = 0; e < E; e++) {
         for (size_t f = 0; f < F && routing.route[n * E + e] == KEPT; f++) {
-            double a = 0, b = 0;
-            for (size_t c = 0; c < C; c++) {
-                a += (double)up_of(e)[f * C + c] * x[n * C + c];
-                b += (double)up_of(e)[(F + f) * C + c] * x[n * C + c];
-            }
+            double a = exact_dot(up_of(e) + f * C, x + n * C, C);
+            double b = exact_dot(up_of(e) + (F + f) * C, x + n * C, C);
             double h = routing.gates[n * E + e] * exact_swiglu(a, b);
             for (size_t c = 0; c < C; c++) row[c] += down_of(e)[c * F + f] * h;
         }
@@ -50,8 +47,8 @@ static void exact_backward(size_t e, size_t p) {
     size_t n = routing.token[p];
     double gate = routing.gates[n * E + e], step = 1e-5;
     for (size_t f = 0; f < F; f++) {
-        double a = saved_pre[p * 2 * F + f], b = saved_pre[(p * 2 + 1) * F + f], h = exact_swiglu(a, b),
-               dh = 0;
+        double a = saved_pre[p * 2 * F + f], b = saved_pre[(p * 2 + 1) * F + f];
+        double h = exact_swiglu(a, b), dh = 0;
         for (size_t c = 0; c < C; c++) {
             dh += (double)dout[n * C + c] * down_of(e)[c * F + f];
             *expected_at(experts.down.grad + (e * C + c) * F + f) += gate * h * dout[n * C + c];
@@ -139,7 +136,7 @@ static void fused(void) {
     combine(out, NULL, experts.y, &routing, C, FORWARD);
 }
 
-static const Variant forward_variants[] = {
+static const Variant forward[] = {
     {"every_expert", every_expert, FP32_TOLERANCE},
     {"token_loop", token_loop, FP32_TOLERANCE},
     {"sorted", sorted, FP32_TOLERANCE},
@@ -228,8 +225,7 @@ static void four_gemms(void) {
 }
 
 // `four_gemms` copies its rows, and has eight barriers for each expert. The trainer has two passes over all
-// the experts. For dx its threads share the picks, as in `fused`, and for the weights they share the weights'
-// rows.
+// the experts. For dx its threads share the picks, as in `fused`, and for the weights they share the rows.
 static void two_passes(void) {
     restore_pre();
     clear(dgates, ceil_div(N * E, C) * C);  // the trainer writes only the picks' dgates
@@ -237,7 +233,7 @@ static void two_passes(void) {
     combine(dx, NULL, experts.y, &routing, C, BACKWARD);
 }
 
-static const Variant backward_variants[] = {
+static const Variant backward[] = {
     {"plain_loops", plain_loops, FP32_TOLERANCE},
     {"four_gemms", four_gemms, FP32_TOLERANCE},
     {"two_passes", two_passes, FP32_TOLERANCE},
@@ -313,26 +309,21 @@ static void set_up_backward(void) {
     }
 }
 
-static void climb(LayerShape shape, Pass pass) {
-    set_up(shape);
-    double flops = 6.0 * N * shape.k * F * C;
-    if (pass == FORWARD) {
-        Problem problem = problem_of(shape.name, shape.timed, flops, exact_out);
-        ladder_climb(&problem, forward_variants, COUNT_OF(forward_variants));
-    } else {
-        set_up_backward();
-        Problem problem = problem_of(shape.name, shape.timed, 2 * flops, expected_row);
-        ladder_climb(&problem, backward_variants, COUNT_OF(backward_variants));
-    }
-    free_tensors();
-}
-
 int main(int argc, char **argv) {
     ladder_start("MoE layer", this_cpu(), argc, argv);
     for (Pass pass = FORWARD; pass <= BACKWARD; pass++) {
         ladder_title(pass == FORWARD ? "MoE layer, forward" : "MoE layer, backward");
         for (const LayerShape *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++) {
-            if (ladder_wants(shape->name, shape->timed)) climb(*shape, pass);
+            if (!ladder_wants(shape->name, shape->timed)) continue;
+            set_up(*shape);
+            double flops = 6.0 * N * shape->k * F * C;
+            if (pass == FORWARD) {
+                climb(shape->name, shape->timed, flops, exact_out, forward, COUNT_OF(forward));
+            } else {
+                set_up_backward();
+                climb(shape->name, shape->timed, 2 * flops, expected_row, backward, COUNT_OF(backward));
+            }
+            free_tensors();
         }
     }
     return ladder_finish();

@@ -39,8 +39,7 @@ typedef struct {
 void ladder_start(const char *title, Machine machine, int argc, char **argv);
 // Under the simulator: shows each variant's counts. take() gives those since it was last called.
 void ladder_count_with(SimCounts (*take)(void));
-// For a program that holds several ladders: whether to run this one, and the title of the results that
-// follow.
+// For a program that holds several ladders: whether to run this one, and the next results' title.
 bool ladder_chosen(const char *file);
 void ladder_title(const char *title);
 // Whether to set this shape up at all.
@@ -52,6 +51,5 @@ int ladder_finish(void);  // the exit status: 1 if a variant was wrong, 2 if non
 
 // Test data. The same key and index always give the same number, in [-1, 1).
 double ladder_random(int key, size_t index);
-// Token n's k distinct experts. With `skewed`, expert e is picked in proportion to 1 / (e + 1)^2 where that
-// can be.
+// Token n's k distinct experts. `skewed` picks expert e in proportion to 1 / (e + 1)^2, where that can be.
 void ladder_picks(int *picks, size_t n, int k, int experts, bool skewed);
