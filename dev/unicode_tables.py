@@ -14,6 +14,8 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 
 CHARACTERS = "".join(map(chr, [*range(1, 0xD800), *range(0xE000, 0x110000)]))
 LETTER, NUMBER, SPACE, NUMERAL = 1, 2, 4, 8  # as in moe/base/unicode.h
+# CJK compatibility ideographs are half of all decompositions, and each stands for one other ideograph.
+IDEOGRAPHS = {"ideographs": range(0xF900, 0xFADA), "more_ideographs": range(0x2F800, 0x2FA1E)}
 NFC, NFD = normalizers.NFC().normalize_str, normalizers.NFD().normalize_str
 
 
@@ -57,6 +59,7 @@ def as_pairs(decomposed: dict[str, str]) -> list[tuple[int, int, int]]:
     return [
         (ord(c), join(parts[:-1]), ord(parts[-1])) if parts[1:] else (ord(c), ord(parts), 0)
         for c, parts in decomposed.items()
+        if not any(ord(c) in block for block in IDEOGRAPHS.values())
     ]
 
 
@@ -66,40 +69,34 @@ def ranges(values: dict[str, int]) -> list[str]:
     return [f"0x{at:X}{values.get(chr(at), 0):02X}" for at in starts]
 
 
-def array(comment: str, declaration: str, items: Iterable[str]) -> str:
+def print_array(declaration: str, items: Iterable[str], comment: str) -> None:
     body = textwrap.fill(", ".join(items), 110, initial_indent="    ", subsequent_indent="    ")
-    return f"\n// {comment}\nstatic const {declaration} = {{\n{body}\n}};\n"
+    print(f"\n// {comment}\nstatic const {declaration} = {{\n{body}\n}};")
 
 
-def header() -> str:
+def main() -> None:
+    print("// Written by dev/unicode_tables.py. Do not edit.\n// clang-format off")
+    print("#pragma once\n\n#include <stdint.h>")
+    comment = "Each range's first character, then two hexadecimal digits: its class."
+    print_array("uint32_t class_ranges[]", ranges(classes()), comment)
+
     decomposed = decompositions()
+    comment = "Likewise, a combining mark's place in the canonical order, or 0 for other characters."
+    print_array("uint32_t mark_ranges[]", ranges(mark_ranks(decomposed)), comment)
+
+    for name, block in IDEOGRAPHS.items():
+        comment = f"The ideograph that each CJK compatibility ideograph stands for, from U+{block[0]:X} on."
+        print_array(f"uint32_t {name}[]", (f"0x{ord(NFD(chr(c))):X}" for c in block), comment)
+
     pairs = as_pairs(decomposed)
+    rows = (f"{{0x{c:X},0x{first:X},0x{last:X}}}" for c, first, last in pairs)
+    comment = "Any other character and its two parts. The first may decompose again, and the second may be 0."
+    print_array("uint32_t decompositions[][3]", rows, comment)
+
     composed = [i for i, (c, _, last) in enumerate(pairs) if last and NFC(chr(c)) == chr(c)]
-    return (
-        "// Written by dev/unicode_tables.py. Do not edit.\n// clang-format off\n#pragma once\n\n"
-        "#include <stdint.h>\n"
-        + array(
-            "Each range's first character, then two hexadecimal digits: its class.",
-            "uint32_t class_ranges[]",
-            ranges(classes()),
-        )
-        + array(
-            "Likewise, a combining mark's place in the canonical order, or 0 for other characters.",
-            "uint32_t mark_ranges[]",
-            ranges(mark_ranks(decomposed)),
-        )
-        + array(
-            "A character and its two parts. The first may decompose again, and the second may be 0.",
-            "uint32_t decompositions[][3]",
-            (f"{{0x{c:X},0x{first:X},0x{last:X}}}" for c, first, last in pairs),
-        )
-        + array(
-            "The rows of `decompositions` that NFC puts together again, in the order of their parts.",
-            "uint16_t compositions[]",
-            map(str, sorted(composed, key=lambda i: pairs[i][1:])),
-        )
-    )
+    comment = "The rows of `decompositions` that NFC puts together again, in the order of their parts."
+    print_array("uint16_t compositions[]", map(str, sorted(composed, key=lambda i: pairs[i][1:])), comment)
 
 
 if __name__ == "__main__":
-    print(header(), end="")
+    main()

@@ -43,6 +43,8 @@ static int canonical_order(const void *left, const void *right) {
 
 // Appends a character's parts, and returns the new count. A Hangul syllable would only come together again.
 static size_t decompose(uint32_t code, Part *parts, size_t count) {
+    if (code - 0xF900 < COUNT_OF(ideographs)) code = ideographs[code - 0xF900];
+    if (code - 0x2F800 < COUNT_OF(more_ideographs)) code = more_ideographs[code - 0x2F800];
     uint32_t reversed[MOST_PARTS];
     int found = 0;
     const uint32_t *row = NULL;

@@ -202,10 +202,11 @@ def test_nfc_is_the_librarys(encode):
     assert_same_ids(encode, tokenizer, texts)
 
 
-def test_the_unicode_tables_are_current():
+def test_the_unicode_tables_are_current(capsys):
+    unicode_tables.main()
     assert (
         ROOT / "moe/base/unicode_tables.h"
-    ).read_text().splitlines() == unicode_tables.header().splitlines()
+    ).read_text().splitlines() == capsys.readouterr().out.splitlines()
 
 
 @pytest.mark.parametrize(
