@@ -12,60 +12,29 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import BinaryIO
 
 import numpy as np
 from safetensors.numpy import save
-from tokenizers import Tokenizer, pre_tokenizers, trainers
+from tokenizers import Tokenizer
 from tqdm import tqdm
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "dev"))
 
 import sources
 import splits
+from bpe import source_starts, train_bpe
 from encoding import Ids, encode
-from lib.token_table import (
-    END_OF_TEXT,
-    byte_alphabet,
-    byte_tokenizer,
-    end_of_text,
-    leading_ids,
-    load_tokenizer,
-    tokenizer_tensors,
-)
+from lib.token_table import END_OF_TEXT, end_of_text, leading_ids, load_tokenizer, tokenizer_tensors
 from lib.trainer_io import ToolError, escaped, new_output, positive, run_tool
 
 SHARD_KINDS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}  # llm.c's magic number and version, by id type
-BPE_CHARACTERS = 100_000_000
-LONGEST_WORD = 256  # bytes, while a BPE is trained
 VAL_FRACTION = 0.1
 
 Encoder = Callable[..., Iterator[Ids]]  # `encode`, with its tokenizer and opening
-
-
-def train_bpe(stream: sources.Stream, vocab_size: int) -> Tokenizer:
-    def sample() -> Iterator[str]:
-        seen = 0
-        for text in filter(None, stream):
-            yield text
-            if (seen := seen + len(text)) >= BPE_CHARACTERS:
-                return
-
-    tokenizer = byte_tokenizer()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[END_OF_TEXT[0]],
-        initial_alphabet=list(byte_alphabet()),
-        show_progress=sys.stderr.isatty(),
-    )
-    # Training takes time in the square of a word's length, and a genome is one word.
-    words = tokenizer.pre_tokenizer
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(LONGEST_WORD)])
-    tokenizer.train_from_iterator(sample(), trainer)
-    tokenizer.pre_tokenizer = words
-    return tokenizer
 
 
 def separator_id(tokenizer: Tokenizer, token: str | None, stop_ids: Ids) -> int:
@@ -107,25 +76,28 @@ def write_sources(
     train: BinaryIO,
     val: BinaryIO,
     files: list[sources.File],
+    learnt: dict[int, int],
     to_ids: Encoder,
     dtype: str,
     args: argparse.Namespace,
 ) -> None:
-    """Writes each source to `train`, and then moves its end to `val`."""
+    """Writes each source to `train`, then moves its end to `val`, but no tokens that a BPE `learnt` from."""
     width, most = np.dtype(dtype).itemsize, max(args.shard_tokens // len({f.source for f in files}), 1)
     waiting: deque[int] = deque()  # the source of each document that has been read but not yet written
     source, start = files[0].source, 0
 
     def stream() -> sources.Stream:
         for file in files:
-            for part in sources.read([file.path], args.text_field):
+            for part in sources.read([file], args.text_field):
                 if part is None:
                     waiting.append(file.source)
                 yield part
 
     def move_end() -> None:
         nonlocal start
-        held = min(round((train.tell() - start) // width * (args.val_fraction or VAL_FRACTION)), most)
+        count = (train.tell() - start) // width
+        unseen = max(count - learnt.get(source, 0), 0)
+        held = min(round(count * (args.val_fraction or VAL_FRACTION)), most, unseen)
         start = train.seek(-held * width, os.SEEK_CUR)
         shutil.copyfileobj(train, val)
         train.truncate(train.seek(start))
@@ -140,24 +112,39 @@ def write_sources(
     move_end()
 
 
-def write_shards(
-    folder: Path,
-    inputs: list[sources.File],
-    held_out: list[sources.File],
-    to_ids: Encoder,
-    dtype: str,
-    args: argparse.Namespace,
-) -> str:
-    """Each side's size is known only at the end, so it is written to one file and then cut up."""
+def prepare(folder: Path, args: argparse.Namespace) -> str:
+    found = list(sources.find(args.sources, folder))
+    inputs, held_out = splits.choose(found, args.text_field, by_name=not args.val_fraction)
+    read = partial(sources.read, field=args.text_field)
+
+    stop_ids: Ids = []
+    starts = {}
+    if not args.train_bpe:
+        tokenizer, stop_ids = load_tokenizer(args.tokenizer)
+    elif held_out:
+        tokenizer = train_bpe(read(inputs), args.train_bpe)
+    else:
+        starts = source_starts(inputs, args.text_field, args.val_fraction or VAL_FRACTION, args.max_tokens)
+        tokenizer = train_bpe(chain(*starts.values()), args.train_bpe)
+    separator = separator_id(tokenizer, args.separator, stop_ids)
+    table = tokenizer_tensors(tokenizer, [separator])
+    (folder / "tokenizer.json").write_bytes(table["tokenizer.json"].tobytes())
+    (folder / "tokenizer.safetensors").write_bytes(save(table))
+    vocab_size = len(table["tokenizer.offsets"]) - 1
+
+    # A prompt gets the tokenizer's <s>, if it has one, so documents must start with that too.
+    opening = [separator, *(token for token in leading_ids(tokenizer) if token != separator)]
+    to_ids = partial(encode, tokenizer=tokenizer, opening=opening)
+    dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
+    # Each side's size is known only at the end, so it is written to one file and then cut up.
     with TemporaryFile(dir=folder) as train, TemporaryFile(dir=folder) as val:
         if held_out:
             val_limit = min(args.shard_tokens, args.max_tokens or args.shard_tokens)
-            for file, files, limit in (train, inputs, args.max_tokens), (val, held_out, val_limit):
-                write_tokens(
-                    file, to_ids(sources.read((f.path for f in files), args.text_field)), dtype, limit
-                )
+            write_tokens(train, to_ids(read(inputs)), dtype, args.max_tokens)
+            write_tokens(val, to_ids(read(held_out)), dtype, val_limit)
         else:
-            write_sources(train, val, inputs, to_ids, dtype, args)
+            learnt = {source: sum(map(len, to_ids(start))) for source, start in starts.items()}
+            write_sources(train, val, inputs, learnt, to_ids, dtype, args)
         count, held = (file.tell() // np.dtype(dtype).itemsize for file in (train, val))
         origin = splits.describe(held_out) if held_out else "the end of each source"
         counts = f"{count:,} tokens to train on, {held:,} held out from {origin}"
@@ -167,26 +154,6 @@ def write_shards(
         cut_shard(val, 0, dtype, folder / "val_000000.bin")
         for start in reversed(range(0, count, args.shard_tokens)):
             cut_shard(train, start, dtype, folder / f"train_{start // args.shard_tokens:06d}.bin")
-    return counts
-
-
-def prepare(folder: Path, args: argparse.Namespace) -> str:
-    found = list(sources.find(args.sources, folder))
-    inputs, held_out = splits.choose(found, args.text_field, by_name=not args.val_fraction)
-    stop_ids: Ids = []
-    if args.train_bpe:
-        tokenizer = train_bpe(sources.read((file.path for file in inputs), args.text_field), args.train_bpe)
-    else:
-        tokenizer, stop_ids = load_tokenizer(args.tokenizer)
-    separator = separator_id(tokenizer, args.separator, stop_ids)
-    # A prompt gets the tokenizer's <s>, if it has one, so documents must start with that too.
-    opening = [separator, *(token for token in leading_ids(tokenizer) if token != separator)]
-    table = tokenizer_tensors(tokenizer, [separator])
-    (folder / "tokenizer.json").write_bytes(table["tokenizer.json"].tobytes())
-    (folder / "tokenizer.safetensors").write_bytes(save(table))
-    vocab_size = len(table["tokenizer.offsets"]) - 1
-    to_ids = partial(encode, tokenizer=tokenizer, opening=opening)
-    counts = write_shards(folder, inputs, held_out, to_ids, "<u2" if vocab_size <= 1 << 16 else "<u4", args)
     return f"{counts}, vocabulary {vocab_size:,}"
 
 
@@ -197,11 +164,7 @@ def parse_arguments() -> argparse.Namespace:
     add, choose = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("sources", nargs="+", metavar="SOURCE")
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    choose(
-        "--tokenizer",
-        default="openai-community/gpt2",
-        help="hub name, tokenizer.json or run (GPT-2)",
-    )
+    choose("--tokenizer", default="openai-community/gpt2", help="hub name, tokenizer.json or run (GPT-2)")
     choose("--train-bpe", type=positive, metavar="N", help="train a byte-level BPE of up to N tokens instead")
     add("--separator", metavar="TOKEN", help="starts each document (the tokenizer's end-of-text token)")
     add("--text-field", default="text", metavar="NAME", help="in JSON, CSV and parquet (text)")

@@ -146,7 +146,7 @@ def text_blocks(file: TextIO) -> Iterator[str]:
 # ---- From sources to one stream
 
 # The text of many documents, in parts. None starts a document, and no document is empty.
-Stream = Iterator[str | None]
+Stream = Iterable[str | None]
 
 
 def documents(records: Records, field: str) -> Stream:
@@ -182,15 +182,14 @@ def read_file(path: Path, field: str) -> Stream:
             yield from documents(json_records(text()), field)
 
 
-def read(sources: Iterable[str | Path], field: str) -> Stream:
-    """Each source is a file's path, or the name of a data set on the hub."""
-    for source in sources:
+def read(files: Iterable[File], field: str) -> Stream:
+    for path in (file.path for file in files):
         try:
-            if isinstance(source, str):
-                yield from documents(hub_records(source), field)
-            elif source.stat().st_size > 0:
-                yield from read_file(source, field)
+            if isinstance(path, str):
+                yield from documents(hub_records(path), field)
+            elif path.stat().st_size > 0:
+                yield from read_file(path, field)
         except UnicodeError as error:
-            raise ToolError(f"{source}: is not UTF-8 ({error}). Save it as UTF-8") from error
+            raise ToolError(f"{path}: is not UTF-8 ({error}). Save it as UTF-8") from error
         except Exception as error:  # each format's reader has errors of its own
-            raise ToolError(f"{source}: cannot read it: {error}") from error
+            raise ToolError(f"{path}: cannot read it: {error}") from error

@@ -72,11 +72,11 @@ def copies(files: list[File], field: str, least: int) -> Iterator[list[File]]:
     for file in files:
         with suppress(ToolError):  # it is reported later, if the file is needed
             if isinstance(file.path, Path):
-                by_start[hash(next(filter(None, read([file.path], field)), "")[:1000])].append(file)
+                by_start[hash(next(filter(None, read([file], field)), "")[:1000])].append(file)
     for file in (file for alike in by_start.values() if alike[1:] for file in alike):
         digest, size = hashlib.sha256(), 0
         with suppress(ToolError):
-            for part in read([file.path], field):
+            for part in read([file], field):
                 digest.update((part or "\0").encode())
                 size += len(part or "")
             if size >= least:

@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 import hf
 import prepare
+from bpe import train_bpe
 from conftest import assert_close, trainer
 from hf_models import ONE_OF_EACH, PUBLISHED, random_options, save_chat_model, save_model
 from lib.gguf_vocabulary import LLAMA_3_WORDS
@@ -196,7 +197,7 @@ class TestInLlamaCpp:
 
     @pytest.mark.parametrize("kind", ["digits", "llama 3", "llama 3 by merges", "qwen"])
     def test_other_ways_to_split_words(self, kind, make_checkpoint, tool, tmp_path):
-        tokenizer = prepare.train_bpe([SAMPLE.replace("<|endoftext|>", ""), "1234 345"], 300)
+        tokenizer = train_bpe([SAMPLE.replace("<|endoftext|>", ""), "1234 345"], 300)
         pattern = Regex(LLAMA_3_WORDS.replace("{1,3}", "") if kind == "qwen" else LLAMA_3_WORDS)
         first = pre_tokenizers.Digits(True) if kind == "digits" else pre_tokenizers.Split(pattern, "isolated")
         last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind == "digits")

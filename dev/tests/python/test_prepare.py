@@ -24,6 +24,7 @@ import pytest
 from pyarrow import parquet
 from tokenizers import Tokenizer, decoders, models
 
+import bpe
 import encoding
 import prepare
 import sources
@@ -61,6 +62,10 @@ def read_shards(folder):
 def decoded(folder):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     return tokenizer.decode(np.concatenate(read_shards(folder)).tolist(), skip_special_tokens=False)
+
+
+def texts_in(path):
+    return list(filter(None, sources.read(sources.find([path], path.parent), "text")))
 
 
 @pytest.fixture
@@ -242,15 +247,35 @@ def test_records_as_people_save_them(name, content, run, tmp_path):
 )
 def test_a_tsv_may_quote_its_cells_or_not(content, texts, tmp_path):
     (tmp_path / "in.tsv").write_text(content)
-    assert list(filter(None, sources.read([tmp_path / "in.tsv"], "text"))) == texts
+    assert texts_in(tmp_path / "in.tsv") == texts
 
 
 def test_a_bpe_is_trained_on_words_of_bounded_length():
     """A longer word costs its square. Whole, this one would end as a single token."""
-    genome = "".join(Random(0).choices("ACGT", k=4 * prepare.LONGEST_WORD))
-    tokenizer = prepare.train_bpe([genome], 2000)
-    assert max(map(len, tokenizer.get_vocab())) == prepare.LONGEST_WORD
+    genome = "".join(Random(0).choices("ACGT", k=4 * bpe.LONGEST_WORD))
+    tokenizer = bpe.train_bpe([genome], 2000)
+    assert max(map(len, tokenizer.get_vocab())) == bpe.LONGEST_WORD
     assert json.loads(tokenizer.to_str())["pre_tokenizer"]["type"] == "ByteLevel"
+
+
+@pytest.mark.parametrize("options", [[], ["--val-fraction", 0.4], ["--max-tokens", 700]])
+@pytest.mark.parametrize("repeats", [3, 60])
+def test_a_bpe_learns_nothing_from_the_ends_that_are_held_out(options, repeats, run, tmp_path, monkeypatch):
+    """With many repeats, a source's last tenth in tokens is most of its bytes."""
+    for name, numbers in {"a": range(1000, 1200), "b": range(2000, 2100)}.items():
+        (tmp_path / name).write_text(" ".join([*map(str, numbers), *[name * 32] * repeats]))
+    learnt = []
+
+    def recording(stream, vocab_size):
+        learnt.extend(filter(None, stream))
+        return bpe.train_bpe(learnt, vocab_size)
+
+    monkeypatch.setattr(prepare, "train_bpe", recording)
+    out = run(tmp_path / "a", tmp_path / "b", *options)
+    train, _ = read_shards(out)
+    trained_on = Tokenizer.from_file(str(out / "tokenizer.json")).decode(train.tolist())
+    assert len(learnt[0]) > 500
+    assert all(text in trained_on for text in learnt)
 
 
 def test_a_name_cannot_control_the_terminal(run, tmp_path, capsys):
@@ -269,7 +294,7 @@ def test_unused_fields_may_change_late_in_a_long_file(tmp_path):
     """A reader that infers a schema does so from its first block, of ten megabytes."""
     line = json.dumps({"text": "a", "score": 1, "note": None, "padding": "x" * 10_000}) + "\n"
     (tmp_path / "in.jsonl").write_text(line * 1200 + '{"text": "b", "score": 1.5, "note": "x", "new": NaN}')
-    assert "".join(filter(None, sources.read([tmp_path / "in.jsonl"], "text"))) == "a" * 1200 + "b"
+    assert "".join(texts_in(tmp_path / "in.jsonl")) == "a" * 1200 + "b"
 
 
 def test_the_last_suffix_decides_and_a_file_is_read_once(run, tmp_path):
