@@ -88,9 +88,14 @@ def encode(
     special = {token: added.content for token, added in tokenizer.get_added_tokens_decoder().items()}
 
     def between(before: str, after: str) -> Ids:
-        """A record may spell out its own <s> and </s>, which must not come twice."""
-        ends, starts = before.rstrip().endswith, after.lstrip().startswith
-        return [t for t in opening if t not in special or not (ends(special[t]) or starts(special[t]))]
+        """A document may spell out its own <s> and </s>, which must not come twice."""
+        missing = []
+        for token in opening:
+            if token in special and after.lstrip().startswith(special[token]):
+                after = after.lstrip().removeprefix(special[token])
+            elif token not in special or not before.rstrip().endswith(special[token]):
+                missing.append(token)
+        return missing
 
     def ids_of(text: str) -> Ids:
         ids: Ids = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids

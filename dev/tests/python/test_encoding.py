@@ -76,7 +76,7 @@ def test_a_long_text_is_never_held_whole(kind, monkeypatch):
     assert max(map(len, parts)) < sum(map(len, parts)) / 10
 
 
-@pytest.mark.parametrize("form", ["{}", "<s>{}</s>", "<s>{}", "{}</s>", "<s>{}</s>\n"])
+@pytest.mark.parametrize("form", ["{}", "<s>{}</s>", "<s>{}", "{}</s>", "<s>{}</s>\n", "</s><s>{}"])
 def test_records_that_spell_out_bos_and_eos_get_one_of_each(form):
     tokenizer = llama_2_tokenizer("some words")
     stream = [part for word in ("some", "words", "some") for part in (form.format(word), None)]

@@ -190,6 +190,15 @@ def test_documents_start_as_prompts_do(arguments, opening, run, text, tmp_path):
     assert expected[: len(opening)] == opening
 
 
+def test_a_text_and_a_record_that_spell_out_bos_get_one(run, tmp_path):
+    llama_2_tokenizer("some words").save(str(tmp_path / "llama.json"))
+    document = "<s>" + "some words " * 20
+    for name, content in {"in.txt": document, "in.jsonl": json.dumps({"text": document})}.items():
+        (tmp_path / name).write_text(content)
+        train, _ = read_shards(run(tmp_path / name, "--tokenizer", tmp_path / "llama.json"))
+        assert [token for token in train if token in (1, 2)] == [2, 1]
+
+
 def test_a_run_lends_its_tokenizer_and_separator(run, text, tmp_path):
     first = run(text, "--separator", "|")
     trainer("train", {**SMALL, "data": first, "steps": 1, "length": 0, "out": tmp_path / "run"})
