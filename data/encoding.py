@@ -11,6 +11,7 @@ or a space is put in front. In the middle of the overlap both give the same ids,
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -32,7 +33,7 @@ class Piece(NamedTuple):
 
 def pieces(stream: Stream) -> Iterator[Piece]:
     rest, continues = "", False
-    for part in stream:
+    for part in chain(stream, [None]):
         if part is None:
             if rest:
                 yield Piece(rest, continues)
@@ -43,8 +44,6 @@ def pieces(stream: Stream) -> Iterator[Piece]:
             yield Piece(rest[start : start + PIECE], continues)
             start, continues = start + PIECE - OVERLAP, True
         rest = rest[start:]
-    if rest:
-        yield Piece(rest, continues)
 
 
 def batches(stream: Stream) -> Iterator[list[Piece]]:

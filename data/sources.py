@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from http.client import HTTPException
 from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 from urllib.request import urlopen
@@ -35,6 +34,8 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 BLOCK = 1 << 16  # characters
 
 Records = Iterable[tuple[str, Any]]  # each with its place in the file, such as "line 7"
+# The text of many documents, in parts. None starts a document, and no document is empty.
+Stream = Iterable[str | None]
 
 
 def download_shakespeare(folder: Path) -> Path:
@@ -66,12 +67,10 @@ def list_files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from list_files(path / name, above)
 
 
-def find(names: Iterable[str], download_folder: Path) -> Iterator[File]:
+def find(names: Iterable[str], downloads: Path) -> Iterator[File]:
     for source, name in enumerate(names):
         if name in NAMES:
-            yield File(
-                name if name in HUB_SETS else download_shakespeare(download_folder), source, name, False
-            )
+            yield File(name if name in HUB_SETS else download_shakespeare(downloads), source, name, False)
             continue
         if not (paths := list(list_files(Path(name)))):
             raise ToolError(f"{name}: expected a file, a folder with files, or one of {', '.join(NAMES)}")
@@ -114,7 +113,7 @@ def json_records(file: TextIO) -> Records:
         yield from numbered(value) if is_array else [(f"line {number}", value)]
 
 
-def record_texts(records: Records, field: str) -> Iterator[str]:
+def documents(records: Records, field: str) -> Stream:
     advice = "; choose with --text-field"
     for place, record in records:
         if not isinstance(record, dict):
@@ -132,25 +131,18 @@ def record_texts(records: Records, field: str) -> Iterator[str]:
         except UnicodeError as error:  # a stray byte, or half of an escaped surrogate pair
             raise ValueError(f"{place}'s {field!r} is not valid UTF-8") from error
         if text.strip():
-            yield text
+            yield from (None, text)
 
 
-def text_blocks(file: TextIO) -> Iterator[str]:
-    """A block ends with a line if it can, so that --train-bpe counts whole words."""
-    while block := file.read(BLOCK) + file.readline(BLOCK):
+def one_document(file: TextIO) -> Stream:
+    """In blocks. Each ends with a line if it can, so that --train-bpe counts whole words."""
+    for number, block in enumerate(iter(lambda: file.read(BLOCK) + file.readline(BLOCK), "")):
         if "\0" in block:
             raise ValueError("it has NUL bytes, so it is not UTF-8 text")
-        yield block
+        yield from [block] if number else [None, block]
 
 
 # ---- From sources to one stream
-
-# The text of many documents, in parts. None starts a document, and no document is empty.
-Stream = Iterable[str | None]
-
-
-def documents(records: Records, field: str) -> Stream:
-    return chain.from_iterable((None, text) for text in record_texts(records, field))
 
 
 def read_file(path: Path, field: str) -> Stream:
@@ -166,14 +158,12 @@ def read_file(path: Path, field: str) -> Stream:
             return DECOMPRESSORS.get(path.suffix.lower(), lambda file: file)(raw)
 
         def text() -> TextIO:
-            """A record's bad bytes are let through to record_texts, which knows their line."""
+            """A record's bad bytes are let through to `documents`, which knows their line."""
             errors = "strict" if is_text else "surrogateescape"
             return opened.enter_context(io.TextIOWrapper(binary(), "utf-8-sig", errors))
 
         if is_text:
-            blocks = text_blocks(text())
-            if first := next(blocks, None):
-                yield from chain([None, first], blocks)
+            yield from one_document(text())
         elif kind == ".parquet":
             yield from documents(parquet_records(binary(), field), field)
         elif kind in (".csv", ".tsv"):
