@@ -125,8 +125,7 @@ def export_folder(
 
 def export_model(checkpoint: Path, out: Path, as_gguf: bool) -> None:
     tensors, metadata = read_tensors(checkpoint, ("tokenizer.",))
-    if metadata.get("format_version") not in ("1", FORMAT_VERSION):
-        found = metadata.get("format_version", "none")
+    if (found := metadata.get("format_version", "none")) not in ("1", FORMAT_VERSION):
         raise ToolError(
             f"{checkpoint}: expected a checkpoint of format version 1 or 2, found version {found}"
         )
@@ -168,12 +167,6 @@ def import_tokenizer(name: str, vocab_size: int) -> Tokenizer | None:
     return tokenizer
 
 
-def import_generation_config(name: str, config: Any) -> Any:
-    if find_file(name, "generation_config.json"):
-        return GenerationConfig.from_pretrained(name)
-    return GenerationConfig.from_model_config(config)
-
-
 def import_model(name: str, out: Path, experts: int | None, top_k: int) -> None:
     with readable_copy(name) as source, failing_as(f"{name}: transformers cannot load it"):
         original, _ = PreTrainedConfig.get_config_dict(source)
@@ -186,7 +179,10 @@ def import_model(name: str, out: Path, experts: int | None, top_k: int) -> None:
             raise ToolError("--experts upcycles a dense model, and this one has experts already")
         tokenizer = import_tokenizer(name, config.vocab_size)
         wrapper = AutoTokenizer.from_pretrained(source, trust_remote_code=False) if tokenizer else None
-        generation = import_generation_config(source, config)
+        if find_file(source, "generation_config.json"):
+            generation = GenerationConfig.from_pretrained(source)
+        else:
+            generation = GenerationConfig.from_model_config(config)
         model = open_model(name, config, a)
     if experts:
         model = upcycle(model, experts, top_k)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, gelu, linear, silu
 
+from lib.architecture import parse_fields
 from lib.trainer_io import ToolError, read_tensors
 
 CUTOFF_RATE = 0.1  # how far an expert's running cut-off moves towards each step's
@@ -81,13 +82,7 @@ class Options:
         needed = set(filter(None, metadata.get("output_options", "").replace("-", "_").split(",")))
         if unknown := needed - SHAPES - {field.name for field in fields(cls)}:
             raise ToolError(f"the model's output depends on {min(unknown)}, which the reference lacks")
-        values = {}
-        for field in fields(cls):
-            if (text := metadata.get(field.name.replace("_", "-"))) is None:
-                continue
-            assert callable(field.type)
-            values[field.name] = text == "yes" if field.type is bool else field.type(text)
-        return cls(**values)  # type: ignore[arg-type]
+        return cls(**parse_fields(cls, metadata))
 
 
 @dataclass

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from lib.trainer_io import ToolError
 
 Shapes = dict[str, tuple[int, ...]]
+Parts = Callable[[str, Tensor], dict[str, Tensor]]  # cuts one of our weights into named tensors
 Traits = Mapping[str, Any]  # values of some of an Architecture's fields and properties
 
 
@@ -46,12 +47,8 @@ class Architecture:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
-        values = {"head_size": int(metadata["dim"]) // int(metadata["heads"])}
-        for field in fields(cls):
-            if (text := metadata.get(field.name.replace("_", "-"))) is not None:
-                assert callable(field.type)
-                values[field.name] = text == "yes" if field.type is bool else field.type(text)
-        a = cls(**values)  # type: ignore[arg-type]
+        usual: dict[str, Any] = {"head_size": int(metadata["dim"]) // int(metadata["heads"])}
+        a = cls(**usual | parse_fields(cls, metadata))
         return replace(a, renormalize=a.renormalize and a.top_k > 1)
 
     def metadata(self) -> dict[str, str]:
@@ -101,6 +98,15 @@ def as_text(value: object) -> str:
     return ("no", "yes")[value] if isinstance(value, bool) else str(value)
 
 
+def parse_fields(cls: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Each field of a dataclass that a checkpoint's metadata gives, as that field's type."""
+    return {
+        name: text == "yes" if kind is bool else kind(text)
+        for name, kind in cls.__annotations__.items()
+        if (text := metadata.get(name.replace("_", "-"))) is not None
+    }
+
+
 def layer_and_role(name: str) -> tuple[int, str]:
     """layers.3.qkv is (3, qkv). A weight outside the layers is in layer -1."""
     *prefix, role = name.split(".")
@@ -123,15 +129,16 @@ class Stream:
     tensors: Iterator[Tensor]
 
 
-def convert(
-    model: Model, scale: Callable[[str], float | Tensor], parts: Callable[[str, Tensor], dict[str, Tensor]]
-) -> Stream:
-    """Each weight is scaled, then cut into named parts. Cutting an empty tensor gives their shapes."""
-    weights = model.architecture.shapes()
-    cut = (parts(name, torch.empty(shape)) for name, shape in weights.items())
-    shapes = {name: tuple(part.shape) for named in cut for name, part in named.items()}
-    scaled = ((name, model.read(name).mul_(scale(name))) for name in weights)
-    return Stream(shapes, (part for name, weight in scaled for part in parts(name, weight).values()))
+def part_shapes(a: Architecture, parts: Parts) -> Shapes:
+    """Cutting an empty tensor gives them."""
+    cut = (parts(name, torch.empty(shape)) for name, shape in a.shapes().items())
+    return {name: tuple(part.shape) for named in cut for name, part in named.items()}
+
+
+def convert(model: Model, scale: Callable[[str], float | Tensor], parts: Parts) -> Stream:
+    a = model.architecture
+    cut = (parts(name, model.read(name).mul_(scale(name))) for name in a.shapes())
+    return Stream(part_shapes(a, parts), (part for named in cut for part in named.values()))
 
 
 def with_one_ffn(model: Model) -> Model:

@@ -1,5 +1,6 @@
 """Our model as an fp32 file for llama.cpp."""
 
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -72,16 +73,12 @@ def add_sizes(writer: GGUFWriter, a: Architecture, graph: str) -> None:
         writer.add_expert_weights_scale(1)  # --gate-scale is in `down`, but older builds insist on the key
 
 
-def graph_for(a: Architecture) -> str:
-    if a.experts > MAX_EXPERTS:
-        raise ToolError(f"llama.cpp cannot express --experts {a.experts}; its limit is {MAX_EXPERTS}")
-    return first_that_fits(a, GRAPHS, "llama.cpp").split()[0]
-
-
 def write_gguf(path: Path, model: Model, tokenizer: Tokenizer | None, settings: Settings) -> str:
     """Returns the graph's name."""
     a = model.architecture
-    graph = graph_for(a)
+    if a.experts > MAX_EXPERTS:
+        raise ToolError(f"llama.cpp cannot express --experts {a.experts}; its limit is {MAX_EXPERTS}")
+    graph = first_that_fits(a, GRAPHS, "llama.cpp").split()[0]
     names, writer = tensor_names(graph), GGUFWriter(path, graph)
     # Ids past the tokenizer's are padding. We never sample them, and llama.cpp would.
     tokens = add_vocabulary(writer, tokenizer, settings, a.vocab_size)
@@ -99,12 +96,10 @@ def write_gguf(path: Path, model: Model, tokenizer: Tokenizer | None, settings: 
     weights = convert(model, lambda name: gate_factor(a, name), parts)
     for name, shape in weights.shapes.items():
         writer.add_tensor_info(name, shape, np.dtype(np.float32), 4 * int(np.prod(shape)))
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for tensor in weights.tensors:
             writer.write_tensor_data(tensor.contiguous().numpy())
-    finally:
-        writer.close()
     return graph

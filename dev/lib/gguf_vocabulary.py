@@ -50,12 +50,6 @@ def cannot_express(part: str, state: Json) -> ToolError:
     return ToolError(f"llama.cpp cannot express this tokenizer's {part}: {json.dumps(state[part])[:300]}")
 
 
-def add_bytes(writer: GGUFWriter, count: int) -> None:
-    """RWKV's kind takes the longest token that matches. No other does without both merges and an EOS."""
-    writer.add_tokenizer_model("rwkv")
-    writer.add_token_list([f"\\x{byte:02x}" for byte in range(count)])
-
-
 def add_byte_level(writer: GGUFWriter, state: Json) -> None:
     if any(step["type"] != "NFC" for step in steps(state["normalizer"])):
         raise cannot_express("normalizer", state)
@@ -89,7 +83,9 @@ def add_sentencepiece(writer: GGUFWriter, state: Json, tokens: list[str]) -> Non
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
 
 
-def token_types(state: Json, tokens: list[str]) -> list[TokenType]:
+def add_bpe(writer: GGUFWriter, tokenizer: Tokenizer, state: Json, count: int) -> None:
+    if state["model"]["type"] != "BPE":
+        raise ToolError(f"llama.cpp export needs a BPE tokenizer, and this one is {state['model']['type']}")
     added = {token["id"]: token["special"] for token in state["added_tokens"]}
 
     def kind(number: int, token: str) -> TokenType:
@@ -99,19 +95,13 @@ def token_types(state: Json, tokens: list[str]) -> list[TokenType]:
             return TokenType.CONTROL if added[number] else TokenType.USER_DEFINED
         return TokenType.NORMAL if token in state["model"]["vocab"] else TokenType.UNUSED
 
-    return [kind(number, token) for number, token in enumerate(tokens)]
-
-
-def add_bpe(writer: GGUFWriter, tokenizer: Tokenizer, state: Json, count: int) -> None:
-    if state["model"]["type"] != "BPE":
-        raise ToolError(f"llama.cpp export needs a BPE tokenizer, and this one is {state['model']['type']}")
     tokens = [tokenizer.id_to_token(number) or f"[unused {number}]" for number in range(count)]
     if state["model"]["byte_fallback"]:
         add_sentencepiece(writer, state, tokens)
     else:
         add_byte_level(writer, state)
     writer.add_token_list(tokens)
-    writer.add_token_types(token_types(state, tokens))
+    writer.add_token_types([kind(number, token) for number, token in enumerate(tokens)])
 
 
 def add_special_tokens(writer: GGUFWriter, tokenizer: Tokenizer, settings: Settings) -> None:
@@ -179,7 +169,9 @@ def add_vocabulary(
     is_bytes = tokenizer.to_str() == byte_tokenizer().to_str()
     stops = other_stops(tokenizer, stop_ids(settings, tokenizer), room=0 if is_bytes else 3)
     if is_bytes:
-        add_bytes(writer, count)
+        # RWKV's kind takes the longest token that matches. No other does without both merges and an EOS.
+        writer.add_tokenizer_model("rwkv")
+        writer.add_token_list([f"\\x{byte:02x}" for byte in range(count)])
     else:
         add_bpe(writer, tokenizer, state, count)
         add_special_tokens(writer, tokenizer, settings)

@@ -23,6 +23,7 @@ def fused(router: str, up: str, down: str, path: str = "mlp") -> Names:
 
 
 PER_EXPERT = {"router": ("mlp.gate.weight",), **ffn("", "mlp.experts.{e}")}
+WITH_SHARED = {**PER_EXPERT, **ffn("shared_", "mlp.shared_experts")}
 IN_MEMORY = fused("gate", "experts.gate_up_proj", "experts.down_proj")
 QWEN_SHARED = {**ffn("shared_", "mlp.shared_expert"), "shared_gate": ("mlp.shared_expert_gate.weight",)}
 
@@ -97,11 +98,7 @@ FAMILIES = {
         | {"shared_experts": "n_shared_experts", "dense_layers": "first_k_dense_replace"}
         | {"gate_scale": "routed_scaling_factor", "qk_norm": "use_qk_norm"},
         {"n_group": 1, "topk_group": 1, "partial_rotary_factor": 1.0},
-        {
-            **PER_EXPERT,
-            **ffn("shared_", "mlp.shared_experts"),
-            "router_bias": ("mlp.gate.e_score_correction_bias",),
-        },
+        WITH_SHARED | {"router_bias": ("mlp.gate.e_score_correction_bias",)},
     ),
     # The rest serve only for export. Their published models mostly have parts that we lack.
     "mistral": Family(
@@ -129,11 +126,7 @@ FAMILIES = {
         TWO_WIDTHS
         | {"experts": "moe_num_experts", "top_k": "moe_k", "aux_weight": "router_aux_loss_coef"}
         | {"shared_experts": "moe_num_shared_experts", "dense_layers": "moe_layer_start_index"},
-        names={
-            **PER_EXPERT,
-            **ffn("shared_", "mlp.shared_experts"),
-            "router_bias": ("mlp.moe_statics.e_score_correction_bias",),
-        },
+        names=WITH_SHARED | {"router_bias": ("mlp.moe_statics.e_score_correction_bias",)},
         importable=False,
     ),
 }

@@ -1,12 +1,13 @@
 """A transformers model as one of ours."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lib.architecture import Architecture, Model, layer_and_role
+from lib.architecture import Architecture, Model, layer_and_role, part_shapes
 from lib.hf_names import OUTER, all_names, factor, parts
 from lib.tensor_files import Stored, list_model_tensors, require_shapes
 
@@ -36,9 +37,7 @@ def open_model(name: str, config: Any, a: Architecture) -> Model:
     a = replace(a, tie_embeddings=a.tie_embeddings and is_tied(stored))
     names = all_names(config.model_type, in_memory=any(key.endswith(".gate_up_proj") for key in stored))
     shapes, fields = a.shapes(), config.to_dict()
-
-    def their_parts(ours: str, weight: Tensor) -> dict[str, Tensor]:
-        return parts(config.model_type, names, a, ours, weight)
+    their_parts = partial(parts, config.model_type, names, a)
 
     def read(ours: str) -> Tensor:
         weight = torch.empty(shapes[ours])
@@ -46,9 +45,7 @@ def open_model(name: str, config: Any, a: Architecture) -> Model:
             view.copy_(stored[theirs].read())
         return weight.div_(factor(fields, a, ours))
 
-    cut = (their_parts(ours, torch.empty(shape)) for ours, shape in shapes.items())
-    expected = {key: tuple(view.shape) for named in cut for key, view in named.items()}
-    require_shapes(name, stored, expected, "config calls")
+    require_shapes(name, stored, part_shapes(a, their_parts), "config calls")
     return Model(a, read)
 
 

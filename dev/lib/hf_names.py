@@ -85,12 +85,10 @@ def parts(model_type: str, names: Names, a: Architecture, name: str, weight: Ten
 def factor(config: Mapping[str, Any], a: Architecture, name: str) -> float | Tensor:
     """Their weight over ours."""
     family, (_, role) = FAMILIES[config["model_type"]], layer_and_role(name)
-    factors: dict[str, float] = {}
-    if "shared_gate" in family.names:
-        factors["shared_down"] = 2  # a gate with no weights is sigmoid(0), a half
-    if config["model_type"] == "qwen3_next":
-        factors["attn_out"] = 2  # likewise
-    scale = factors.get(role, 1) * (1 if "gate_scale" in family.fields else gate_factor(a, name))
+    gated = {"shared_down": "shared_gate" in family.names, "attn_out": config["model_type"] == "qwen3_next"}
+    if gated.get(role):
+        return 2  # a gate with no weights is sigmoid(0), a half
+    scale = 1 if "gate_scale" in family.fields else gate_factor(a, name)
     return scale / granite_multiplier(config, a, role) if config["model_type"] == "granitemoe" else scale
 
 

@@ -15,6 +15,7 @@ from transformers.utils.hub import cached_file
 from lib.architecture import Shapes, Stream
 from lib.trainer_io import Arrays, ToolError, require_no_lfs_pointer
 
+TYPE_NAMES = {"int32": "I32", "uint8": "U8"}
 WEIGHT_FILES = [
     name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")
 ]
@@ -70,9 +71,7 @@ def write_safetensors(path: Path, weights: Stream, others: Arrays, metadata: dic
     """The library's own writer wants every tensor in memory at once."""
     others = dict(sorted(others.items(), key=lambda item: -item[1].itemsize))  # so that each is aligned
     entries = [(name, "F32", shape, 4 * math.prod(shape)) for name, shape in weights.shapes.items()]
-    entries += [
-        (n, {"int32": "I32", "uint8": "U8"}[x.dtype.name], x.shape, x.nbytes) for n, x in others.items()
-    ]
+    entries += [(name, TYPE_NAMES[x.dtype.name], x.shape, x.nbytes) for name, x in others.items()]
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, dtype, shape, size in entries:
