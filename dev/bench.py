@@ -9,14 +9,12 @@ has bf16, under autocast. On a GPU all are in bf16, and go one after another, as
 `--parts waits` times the other commands and tools, each beside a peer or a baseline (dev/waits/).
 """
 
-import argparse
 import json
 import os
 import platform
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,10 +25,11 @@ import numpy as np
 import torch
 from safetensors.numpy import save_file
 
-from lib.loss_race import dense_twin, report, train_each
+from lib.loss_race import dense_twin, report, steps_that_fit, train_each
 from lib.trainer_io import (
     ROOT,
     ToolError,
+    describe,
     flags,
     note,
     positive,
@@ -38,30 +37,29 @@ from lib.trainer_io import (
     read_tensors,
     run_tool,
     run_trainer,
+    trainer_parser,
 )
 from peers.lineup import PEERS, SHAPE, VARIANTS, gpu_peers
 from peers.race import Runner, Schedule, race
 from waits.options import add_options
 
+PRESETS = ["tiny", "small", "fine", "base", "nano"]
 PARTS = ["peers", "router", "batch", "waits", "dense"]
+ENDLESS = {"lr": 3e-4, "steps": 10**9}  # a race ends its runners itself
 
-Options = dict[str, int]  # a shape and its vocab-size
-
-
-def precision(args: Namespace) -> dict[str, object]:
-    return {"precision": args.precision} if args.precision else {}
-
-
-def describe(options: Mapping[str, object], args: Namespace) -> Any:
-    """What the trainer makes of these options: their full set, the device, and the memory that they take."""
-    given = {**options, "data": args.data, "threads": args.threads, **precision(args)}
-    return json.loads(run_trainer(args.trainer, "describe", given))
+Options = dict[str, Any]  # those that the trainer and the peers share: shape, data, threads and precision
 
 
 def preset_options(preset: str, args: Namespace) -> Options:
     """The preset's shape, with the command line's changes."""
-    options = describe({"preset": preset, "vocab-size": args.vocab_size, **args.shape}, args)["options"]
-    return {name: int(options[name]) for name in (*SHAPE, "vocab-size")}
+    given = {"vocab-size": args.vocab_size, "data": args.data, "threads": args.threads}
+    given |= {"precision": args.precision} if args.precision else {}
+    options = describe(args.trainer, flags({"preset": preset} | given | args.shape))["options"]
+    return {name: int(options[name]) for name in SHAPE} | given
+
+
+def shape_words(options: Options) -> str:
+    return " ".join(flags({name: options[name] for name in (*SHAPE, "vocab-size")}))
 
 
 def random_tokens(folder: Path, vocab_size: int) -> Path:
@@ -70,20 +68,15 @@ def random_tokens(folder: Path, vocab_size: int) -> Path:
     return path
 
 
-def settings(options: Options, args: Namespace) -> dict[str, object]:
-    endless = {"lr": 3e-4, "steps": 10**9}
-    return {**options, "data": args.data, "threads": args.threads, **endless, **precision(args)}
-
-
 def trainer_runner(name: str, options: Options, args: Namespace, **changes: object) -> Runner:
     only_steps = {"warmup": 0, "eval-every": 0, "save": "no", "kernels": args.kernels[-1]}
-    command = [str(args.trainer.absolute()), *flags(settings(options, args) | only_steps | changes)]
+    command = [str(args.trainer.absolute()), *flags(options | ENDLESS | only_steps | changes)]
     return Runner(name, command, options["batch"] * options["seq-len"], is_trainer=True)
 
 
 def peer_runner(name: str, options: Options, args: Namespace) -> Runner:
-    how: dict[str, object] = {"impl": name, "device": args.device}
-    command = [sys.executable, str(ROOT / "dev/peers/peer.py"), *flags(how | settings(options, args))]
+    how = {"impl": name, "device": args.device}
+    command = [sys.executable, str(ROOT / "dev/peers/peer.py"), *flags(how | options | ENDLESS)]
     return Runner(name, command, options["batch"] * options["seq-len"], is_trainer=False)
 
 
@@ -123,7 +116,7 @@ def read_survey(path: Path) -> dict[str, list[str]]:
 
 def best_peers(options: Options, args: Namespace) -> list[str]:
     known = read_survey(args.survey)
-    key = " ".join([describe_machine(args), *flags({**options, **precision(args)})])
+    key = f"{describe_machine(args)} {shape_words(options)} --precision={options['precision']}"
     if key in known:
         return known[key]
     trials = [peer_runner(name, options, args) for name in PEERS]
@@ -137,13 +130,6 @@ def best_peers(options: Options, args: Namespace) -> list[str]:
     return names
 
 
-def peak_megabytes(runner: Runner, trainer_bytes: int, args: Namespace) -> float:
-    """On a CPU, the whole process's resident memory. On a GPU, its tensors, without PyTorch's cache."""
-    if args.device == "cpu":
-        return runner.peak_bytes / 1e6
-    return float(trainer_bytes if runner.is_trainer else runner.steps[-1]["device_bytes"]) / 1e6
-
-
 def cpu_has_bf16() -> bool:
     return bool(re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text()))
 
@@ -154,11 +140,11 @@ def peers_by_precision(options: Options, args: Namespace) -> dict[str, list[Runn
     usual = ["bf16"] if on_gpu else ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]
     peers: dict[str, list[Runner]] = {}
     for name in [args.precision] if args.precision in ("fp32", "bf16") else usual:
-        own = Namespace(**vars(args) | {"precision": name})
+        own = options | {"precision": name}
         impls = args.peers or (
-            gpu_peers(torch.cuda.get_device_capability()) if on_gpu else best_peers(options, own)
+            gpu_peers(torch.cuda.get_device_capability()) if on_gpu else best_peers(own, args)
         )
-        runners = [peer_runner(impl, options, own) for impl in impls]
+        runners = [peer_runner(impl, own, args) for impl in impls]
         peers[name] = [replace(r, name=f"{r.name} in {name}") for r in runners] if peers else runners
     return peers
 
@@ -168,8 +154,8 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
     on_gpu = args.device == "cuda"
     families = peers_by_precision(options, args)
     peers = [peer for family in families.values() for peer in family]
-    description = describe(options, args)
-    device, trainer_bytes = description["device"], description["device_bytes"]
+    description = describe(args.trainer, flags(options))
+    device = description["device"]
     contests = []  # each has a title, the trainer and its rivals
     for k in args.kernels:
         label, title = ("", preset) if k == "portable" else (f" --kernels {k}", f"{preset}, {k}")
@@ -181,6 +167,8 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
     if on_gpu:
         for runner in ours + peers:
             race_alone(runner, args.schedule)
+            if not runner.failure:  # here memory means the card's tensors, without PyTorch's cache
+                runner.peak_bytes = (description if runner.is_trainer else runner.steps[-1])["device_bytes"]
     else:
         race(ours + peers, args.schedule)
 
@@ -189,9 +177,9 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
         if r.failure:
             rows.append([r.name, "failed", "", ""])
         else:
-            megabytes = peak_megabytes(r, trainer_bytes, args)
-            rows.append([r.name, f"{r.tokens_per_second:,.0f}", f"{megabytes:,.0f}", str(len(r.steps))])
-    print_table(f"{preset}, on {device}: {' '.join(flags(options))}", rows)
+            tokens, megabytes = f"{r.tokens_per_second:,.0f}", f"{r.peak_bytes / 1e6:,.0f}"
+            rows.append([r.name, tokens, megabytes, str(len(r.steps))])
+    print_table(f"{preset}, on {device}: {shape_words(options)}", rows)
     for peer in peers:
         if peer.failure:
             print(f"\n{peer.name} failed: {peer.failure}")
@@ -201,7 +189,7 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
             raise ToolError("no peer ran, so there is nothing to compare with")
         best = fastest(rivals)[0]
         speed = runner.tokens_per_second / best.tokens_per_second
-        memory = peak_megabytes(runner, trainer_bytes, args) / peak_megabytes(best, trainer_bytes, args)
+        memory = runner.peak_bytes / best.peak_bytes
         print(f"\n{title}: {speed:.2f}x the speed of {best.name}, in {memory:.2f} of its memory", flush=True)
 
 
@@ -258,24 +246,22 @@ def costs(runners: list[Runner]) -> list[str]:
 
 def compare_with_dense(preset: str, options: Options, args: Namespace) -> None:
     """The MoE learns more from a token and takes longer over it, so the two get equal time, not steps."""
-    common = {"preset": preset, "data": args.data, "threads": args.threads, "kernels": args.kernels[-1]}
     entrants = {}
     for name, shape in {"MoE": options, "dense": options | dense_twin(options)}.items():
-        race_alone(runner := trainer_runner(name, shape, args), args.schedule)
-        require_success([runner])
-        steps = max(1, round(args.dense_seconds * runner.tokens_per_second / runner.tokens))
-        entrants[name] = flags({**common, **shape, **precision(args), "steps": steps, "warmup": steps // 10})
-    curves = train_each(args.trainer, entrants)
-    goal = max(curve.loss[-1] for curve in curves.values())  # the loser's
+        words = flags(shape | {"preset": preset, "kernels": args.kernels[-1]})
+        steps = steps_that_fit(args.trainer, words, args.dense_seconds, args.rounds * args.seconds)
+        entrants[name] = words + flags({"steps": steps, "warmup": steps // 10})
+    runs = train_each(args.trainer, entrants)
+    goal = max(run.final_loss for run in runs.values())  # the loser's
     title = f"Against a dense model of equal active size, with {args.dense_seconds:g} s of training each"
-    report(curves, goal, title, args.pictures / f"dense-{preset}.png")
+    report(runs, goal, title, args.pictures / f"dense-{preset}.png")
 
 
 def compare_with_itself(presets: dict[str, Options], args: Namespace) -> None:
     title = "microseconds a token"
     if args.device == "cuda":  # two models must fit at once
-        presets = {preset: options | {"layers": 1, "vocab-size": 256} for preset, options in presets.items()}
-        args = Namespace(**vars(args) | {"data": random_tokens(args.scratch, 256)})
+        cut_down = {"layers": 1, "vocab-size": 256, "data": random_tokens(args.scratch, 256)}
+        presets = {preset: options | cut_down for preset, options in presets.items()}
         title += ", with one layer and a vocabulary of 256"
     if "router" in args.parts:
         heading = ["Preset", "Balanced", "Collapsed", "Ratio", "Top load, balanced", "Top load, collapsed"]
@@ -287,25 +273,15 @@ def compare_with_itself(presets: dict[str, Options], args: Namespace) -> None:
 
 
 def parse_arguments() -> Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = trainer_parser(__doc__)
     add = parser.add_argument
-    add(
-        "--preset",
-        nargs="+",
-        choices=["tiny", "small", "fine", "base", "nano"],
-        default=["tiny", "small", "fine"],
-    )
+    add("--preset", nargs="+", choices=PRESETS, default=["tiny", "small", "fine"])
     add("--parts", nargs="+", choices=PARTS, help="what to measure (all but dense, and on cuda waits)")
     add("--peers", nargs="+", choices=PEERS + VARIANTS, metavar="NAME", help="see dev/peers/peer.py --help")
     add("--rounds", type=positive, default=4, help="turns for each runner (4)")
     add("--seconds", type=float, default=2, help="of a turn (2)")
-    add(
-        "--timeout", type=float, default=300, help="seconds that a runner may take to start and compile (300)"
-    )
+    add("--timeout", type=float, default=300, help="seconds for a runner to start and compile (300)")
     add("--survey", type=Path, default=ROOT / "build/best-peers.json", help="where the best peers are noted")
-    add("--trainer", type=Path, default=ROOT / "train_moe")
     add(
         "--kernels",
         nargs="+",

@@ -9,21 +9,20 @@ dense models keep their own shapes, batch and rates.
 """
 
 import argparse
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lib.figures import require_picture_place, save_figure
-from lib.loss_race import dense_twin, train_each
-from lib.trainer_io import ROOT, flags, positive, print_table, run_tool, run_trainer
-from sweep import seconds_per_step
+from lib.loss_race import dense_twin, steps_that_fit, train_each
+from lib.trainer_io import describe, flags, positive, print_table, run_tool, trainer_parser
 
 COMMON = {"preset": "nano", "recipe": "fast", "threads": 1, "eval-windows": 3000}
 # A dense weight sees every token, so a smaller batch suits it. The larger models, which run longer, do best
@@ -71,8 +70,8 @@ class Track:
     at_once: int
 
     def steps(self, model: Sequence[str], length: float) -> int:
-        step = seconds_per_step(self.trainer, [*self.words, *model], TRIAL_LENGTH * self.seconds)
-        return max(1, round(length * self.seconds / step))
+        seconds, trial_seconds = length * self.seconds, TRIAL_LENGTH * self.seconds
+        return steps_that_fit(self.trainer, [*self.words, *model], seconds, trial_seconds)
 
     def train(self, models: Mapping[str, list[str]], steps: Mapping[str, int], seeds: int) -> list[Point]:
         entrants = {
@@ -80,10 +79,10 @@ class Track:
             for name, model in models.items()
             for seed in range(1, seeds + 1)
         }
-        curves = iter(train_each(self.trainer, entrants, validations=1, at_once=self.at_once).values())
+        runs = iter(train_each(self.trainer, entrants, validations=1, at_once=self.at_once).values())
         points = []
         for name in models:
-            seconds, losses = np.array([(c.seconds[-1], c.loss[-1]) for c in islice(curves, seeds)]).T
+            seconds, losses = np.array([(r.seconds[-1], r.final_loss) for r in islice(runs, seeds)]).T
             points.append(Point(name, steps[name], seconds.mean(), list(losses)))
         return points
 
@@ -126,16 +125,8 @@ def draw_line(axes: Axes, x: Sequence[float], points: Sequence[Point], color: st
 def write_beside(axes: Axes, x: float, point: Point, text: str, color: str, side: int) -> None:
     """Above and to the right if `side` is 1, and below and to the left if it is -1."""
     ha, va = ("left", "bottom") if side > 0 else ("right", "top")
-    axes.annotate(
-        text,
-        (x, point.loss),
-        (side / 2,) * 2,
-        textcoords="offset fontsize",
-        color=color,
-        size=8,
-        ha=ha,
-        va=va,
-    )
+    style: dict[str, Any] = {"textcoords": "offset fontsize", "color": color, "size": 8, "ha": ha, "va": va}
+    axes.annotate(text, (x, point.loss), (side / 2, side / 2), **style)
 
 
 def finish(axes: Axes, title: str, xlabel: str, ticks: Sequence[float]) -> None:
@@ -179,12 +170,11 @@ def against_experts(track: Track, shape: Mapping[str, str], axes: Axes) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = trainer_parser(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="best with 20 MB of text or more")
     parser.add_argument("--picture", type=Path, default=Path("scaling.png"), help="(scaling.png)")
     parser.add_argument("--seconds", type=float, default=100, help="of the MoE's longest run (100)")
     parser.add_argument("--at-once", type=positive, default=min(2, len(os.sched_getaffinity(0))), help="runs")
-    parser.add_argument("--trainer", type=Path, default=ROOT / "train_moe")
     parser.add_argument("options", nargs="*", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not 0 < args.seconds < np.inf:
@@ -192,7 +182,7 @@ def main() -> None:
     require_picture_place(args.picture)
     args.picture.parent.mkdir(parents=True, exist_ok=True)
     words = [f"--data={args.data}", *flags(COMMON), *args.options]
-    description = json.loads(run_trainer(args.trainer, "describe", {}, *words))
+    description = describe(args.trainer, words)
     figure = Figure(figsize=(10, 4.2), dpi=120, layout="constrained")
     figure.suptitle(f"{args.data.name}. {description['device']}", size=10, parse_math=False)
     left, right = figure.subplots(1, 2, width_ratios=[3, 2])

@@ -8,12 +8,11 @@ the fast recipe. The clock counts training steps, and stops for validation and s
 """
 
 import argparse
-import json
 import os
 from pathlib import Path
 
 from lib.loss_race import dense_twin, report, train_each
-from lib.trainer_io import ROOT, ToolError, flags, note, positive, run_tool, run_trainer
+from lib.trainer_io import ToolError, describe, flags, note, positive, run_tool, trainer_parser
 from peers.lineup import SHAPE
 
 CLASSIC = "--recipe classic"
@@ -23,7 +22,7 @@ def require_plain_mixtral(trainer: Path, data: Path, o: dict[str, str]) -> None:
     """The peer takes a shape and a schedule, and reads bytes. It must not race a different model."""
     free = (*SHAPE, "preset", "steps", "lr", "warmup", "seed", "eval-windows", "precision")
     taken = {name: o[name] for name in free if name in o}
-    plain = json.loads(run_trainer(trainer, "describe", taken | {"data": data}))["options"]
+    plain = describe(trainer, flags(taken | {"data": data}))["options"]
     other = [f"--{name} {value}" for name, value in o.items() if plain.get(name) != value]
     if other or not data.is_file() or o["vocab-size"] != "256" or o["experts"] == "1":
         lacking = other[0] if other else "anything but an MoE on one text file"
@@ -31,31 +30,28 @@ def require_plain_mixtral(trainer: Path, data: Path, o: dict[str, str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = trainer_parser(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="one text file; anything, with --peer none")
     parser.add_argument("--picture", type=Path, default=Path("speedrun.png"), help="(speedrun.png)")
     parser.add_argument("--peer", choices=["hf-grouped", "hf-eager", "none"], default="hf-grouped")
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--trainer", type=Path, default=ROOT / "train_moe")
     parser.add_argument("options", nargs="*", help=argparse.SUPPRESS)
     args = parser.parse_args()
     common = [f"--data={args.data}", f"--threads={args.threads}", *args.options]
     classic, fast = ([*common, f"--recipe={recipe}"] for recipe in ("classic", "fast"))
-    description = json.loads(run_trainer(args.trainer, "describe", {}, *classic))
+    description = describe(args.trainer, classic)
     o = description["options"]
     if args.peer != "none":
         require_plain_mixtral(args.trainer, args.data, o)
     dense = [*fast, *flags(dense_twin(o))]
-    curves = train_each(
-        args.trainer, {CLASSIC: classic, "--recipe fast": fast, "dense, --recipe fast": dense}
-    )
+    runs = train_each(args.trainer, {CLASSIC: classic, "--recipe fast": fast, "dense, --recipe fast": dense})
     if args.peer != "none":
         from peers.mixtral_run import repeat_run  # PyTorch takes seconds to load
 
         note(name := "transformers' Mixtral, AdamW")
-        curves[name] = repeat_run(curves[CLASSIC].run, args.data, o, args.peer, args.threads)
+        runs[name] = repeat_run(runs[CLASSIC], args.data, o, args.peer, args.threads)
     title = f"{o['preset']} on {args.data.name}. {description['device']}"
-    report(curves, curves[CLASSIC].loss[-1], title, args.picture)
+    report(runs, runs[CLASSIC].final_loss, title, args.picture)
 
 
 if __name__ == "__main__":

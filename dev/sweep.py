@@ -20,22 +20,23 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import combinations, product
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
 from lib.figures import USAGE_PICTURE, save_figure
+from lib.loss_race import pick, steps_that_fit
 from lib.metrics import Metrics, read_metrics
 from lib.trainer_io import (
     CHECKPOINT,
     ToolError,
+    describe,
     escaped,
     flags,
     markdown_table,
     read_tensors,
     run_tool,
     run_trainer,
+    trainer_parser,
 )
 from plot import draw
 
@@ -58,10 +59,6 @@ HEADING = [
 ]
 
 
-def describe(trainer: Path, arguments: Sequence[str]) -> Any:
-    return json.loads(run_trainer(trainer, "describe", {}, *arguments))
-
-
 @cache
 def digest(path: Path) -> str:
     with path.open("rb") as file:
@@ -76,16 +73,6 @@ def fingerprint(trainer: Path, arguments: Sequence[str], options: dict[str, str]
         path = Path(word.partition("=")[2] if word.startswith("--") else word)
         files += [path, path / CHECKPOINT]
     return [list(arguments), [digest(path) for path in files if path.is_file()]]
-
-
-def pick(arguments: Sequence[str], names: Sequence[str], wanted: bool = True) -> list[str]:
-    """These options with their values, or else the rest."""
-    words, option = [], ""
-    for word in arguments:
-        option = word.split("=")[0] if word.startswith("--") else option
-        if (option in names) == wanted:
-            words.append(word)
-    return words
 
 
 def on_the_same_tokens(trainer: Path, settings: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -110,26 +97,7 @@ def on_the_same_tokens(trainer: Path, settings: dict[str, list[str]]) -> dict[st
     return settings
 
 
-def seconds_per_step(trainer: Path, arguments: Sequence[str], least_seconds: float) -> float:
-    """From a trial that is at least this long. The first step pays for page faults, and is left out."""
-    steps = 4
-    while True:
-        with TemporaryDirectory() as folder:
-            trial = {"steps": steps, "out": folder, "save": "no", "length": 0, "eval-every": 0}
-            trial |= {"eval-windows": 1, "keep-every": 0}
-            try:
-                run_trainer(trainer, "train", trial, *pick(arguments, ("--eval-batches",), wanted=False))
-            except ToolError:
-                if not Path(folder, "diverged.json").exists():
-                    raise
-            logged = Path(folder, "metrics.jsonl").read_text().count('"step_ms"')
-            times = np.diff(read_metrics(Path(folder)).seconds) if logged > 1 else np.array([math.inf])
-        if times.sum() >= least_seconds or logged < steps:
-            return float(times.mean())
-        steps = max(2 * steps, math.ceil(1.2 * least_seconds / times.mean()))
-
-
-def steps_that_fit(trainer: Path, out: Path, name: str, arguments: list[str], seconds: float) -> int:
+def recorded_steps(trainer: Path, out: Path, name: str, arguments: list[str], seconds: float) -> int:
     """The answer is kept beside the runs, so that all seeds, and the same command again, get the same one."""
     record = out / f"{folder_name(name)}.steps.json"
     question = [seconds, arguments, digest(trainer)]
@@ -139,7 +107,7 @@ def steps_that_fit(trainer: Path, out: Path, name: str, arguments: list[str], se
         raise ToolError(
             f"{out} has runs of {name} with other --seconds, options or trainer: give another --out"
         )
-    steps = max(1, round(seconds / seconds_per_step(trainer, arguments, TRIAL_SHARE * seconds)))
+    steps = steps_that_fit(trainer, arguments, seconds, TRIAL_SHARE * seconds)
     out.mkdir(parents=True, exist_ok=True)
     record.write_text(json.dumps({"steps": steps, "for": question}))
     return steps
@@ -182,10 +150,6 @@ def train(trainer: Path, folder: Path, arguments: list[str], options: dict[str, 
     raise ToolError(f"{folder} did not finish: {last_line}")
 
 
-def final_loss(run: Metrics) -> float:
-    return run.validation[max(run.validation)]
-
-
 def table_row(name: str, outcomes: Sequence[Metrics | None], parameters: Sequence[int]) -> list[str]:
     runs = [run for run in outcomes if run]
     if len(runs) < len(outcomes):
@@ -193,7 +157,7 @@ def table_row(name: str, outcomes: Sequence[Metrics | None], parameters: Sequenc
     sizes = [f"{count:,}" for count in parameters]
     if not runs:
         return [name, *[""] * (len(HEADING) - 1 - len(sizes)), *sizes]
-    losses = [final_loss(run) for run in runs]
+    losses = [run.final_loss for run in runs]
     routing = [""] * 4
     if runs[0].layers:
         share = np.array([run.share[-LAST_STEPS:].mean(0) for run in runs])  # [seeds, layers, experts]
@@ -256,9 +220,7 @@ def folder_name(setting: str) -> str:
 
 def parse_arguments() -> tuple[argparse.Namespace, dict[str, list[str]]]:
     """Also returns each setting's name, with its arguments for the trainer."""
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = trainer_parser(__doc__)
     add = parser.add_argument
     add("--out", type=Path, required=True, help="the folder for the runs, table.md and moe_expert_usage.png")
     add(
@@ -273,10 +235,8 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, list[str]]]:
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="(1 2 3)")
     add("--seconds", type=float, metavar="S", help="give each setting the steps that fit in S seconds")
     add("--load-distance", action="store_true", help="also measure how far the sources' loads differ")
-    add("--trainer", type=Path, default=Path(__file__).parent.parent / "train_moe", help="(train_moe)")
-    words = sys.argv[1:]
-    split = words.index("--") if "--" in words else len(words)
-    args, common = parser.parse_args(words[:split]), words[split + 1 :]
+    add("common", nargs="*", help=argparse.SUPPRESS)
+    args = parser.parse_args()
 
     varied = {option: values for option, *values in args.vary}
     if len(varied) < len(args.vary):
@@ -290,16 +250,16 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, list[str]]]:
         settings.append((name.strip(), shlex.split(options)))
     if not settings or not all(varied.values()):
         parser.error("give --vary an option and its values, or give --also")
-    if any(pick(common + options, ("--seed",)) for _, options in settings):
+    if any(pick(args.common + options, ("--seed",)) for _, options in settings):
         parser.error("seeds go in --seeds")
     if args.seconds is not None and not 0 < args.seconds < math.inf:
         parser.error("--seconds must be above 0")
-    if args.seconds and any(pick(common + options, ("--steps",)) for _, options in settings):
+    if args.seconds and any(pick(args.common + options, ("--steps",)) for _, options in settings):
         parser.error("--seconds chooses the steps: leave --steps out")
     folders = [(folder_name(name), seed) for name, _ in settings for seed in args.seeds]
     if len(set(folders)) < len(folders):
         parser.error("two settings or seeds have the same name")
-    return args, {name: common + options for name, options in settings}
+    return args, {name: args.common + options for name, options in settings}
 
 
 def main() -> None:
@@ -311,7 +271,7 @@ def main() -> None:
     columns: dict[str, list[str]] = {}  # that follow the usual ones
     if args.seconds:
         for name, arguments in settings.items():
-            steps = steps_that_fit(args.trainer, args.out, name, arguments, args.seconds)
+            steps = recorded_steps(args.trainer, args.out, name, arguments, args.seconds)
             settings[name] = [*arguments, f"--steps={steps}"]
             columns.setdefault("Steps", []).append(str(steps))
     distances: dict[str, list[float]] = {name: [] for name in settings}
@@ -322,7 +282,7 @@ def main() -> None:
             folder = args.out / f"{folder_name(name)}-seed{seed}"
             run = train(args.trainer, folder, [*arguments, f"--seed={seed}"], described[name]["options"])
             outcomes[name].append(run)
-            print(f"{name}, seed {seed}: {f'{final_loss(run):.4f}' if run else 'diverged'}", file=sys.stderr)
+            print(f"{name}, seed {seed}: {f'{run.final_loss:.4f}' if run else 'diverged'}", file=sys.stderr)
             if args.load_distance and run and run.layers:
                 if not run.sources:
                     raise ToolError("--load-distance needs 2 to 32 paths that each have held-out data")

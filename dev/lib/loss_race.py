@@ -1,9 +1,8 @@
-"""A race to a low loss: runs train in turn, and their validation losses are set against training time."""
+"""A race to a low loss: each model gets the steps that fit in a time, and its losses are set against that."""
 
-import json
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,17 +10,10 @@ from typing import Any
 import numpy as np
 
 from lib.figures import save_figure
-from lib.metrics import Floats, Metrics, read_metrics
-from lib.trainer_io import note, print_table, run_trainer
+from lib.metrics import Metrics, read_metrics
+from lib.trainer_io import ToolError, describe, note, print_table, run_trainer
 
-
-@dataclass(frozen=True)
-class Curve:
-    """One point for each validation."""
-
-    run: Metrics  # for its steps and tokens
-    seconds: Floats  # of training steps, so far
-    loss: Floats
+ONLY_A_LOG = {"length": 0, "save": "no"}  # no sample, and no checkpoint
 
 
 def dense_twin(shape: Mapping[str, Any]) -> dict[str, int]:
@@ -29,34 +21,58 @@ def dense_twin(shape: Mapping[str, Any]) -> dict[str, int]:
     return {"experts": 1, "top-k": 1, "expert-dim": int(shape["top-k"]) * int(shape["expert-dim"])}
 
 
+def pick(arguments: Sequence[str], names: Sequence[str], wanted: bool = True) -> list[str]:
+    """These options with their values, or else the rest."""
+    words, option = [], ""
+    for word in arguments:
+        option = word.split("=")[0] if word.startswith("--") else option
+        if (option in names) == wanted:
+            words.append(word)
+    return words
+
+
+def seconds_per_step(trainer: Path, arguments: Sequence[str], least_seconds: float) -> float:
+    """From a trial that is at least this long. The first step pays for page faults, and is left out."""
+    steps = 4
+    while True:
+        with TemporaryDirectory() as folder:
+            trial = ONLY_A_LOG | {"steps": steps, "out": folder}
+            trial |= {"eval-every": 0, "eval-windows": 1, "keep-every": 0}
+            try:
+                run_trainer(trainer, "train", trial, *pick(arguments, ("--eval-batches",), wanted=False))
+            except ToolError:
+                if not Path(folder, "diverged.json").exists():
+                    raise
+            logged = Path(folder, "metrics.jsonl").read_text().count('"step_ms"')
+            times = np.diff(read_metrics(Path(folder)).seconds) if logged > 1 else np.array([math.inf])
+        if times.sum() >= least_seconds or logged < steps:
+            return float(times.mean())
+        steps = max(2 * steps, math.ceil(1.2 * least_seconds / times.mean()))
+
+
+def steps_that_fit(trainer: Path, arguments: Sequence[str], seconds: float, trial_seconds: float) -> int:
+    return max(1, round(seconds / seconds_per_step(trainer, arguments, trial_seconds)))
+
+
 def train_each(
     trainer: Path, entrants: Mapping[str, Sequence[str]], validations: int = 12, at_once: int = 1
-) -> dict[str, Curve]:
-    """Each entrant is a command line. All validate on as many windows as the first, whatever their batch."""
-    options = {
-        name: json.loads(run_trainer(trainer, "describe", {}, *words))["options"]
-        for name, words in entrants.items()
-    }
-    windows = int(next(iter(options.values()))["eval-windows"])
+) -> dict[str, Metrics]:
+    """Each entrant is a command line. Nothing is left of its run but the log that is returned."""
+    steps = {name: int(describe(trainer, words)["options"]["steps"]) for name, words in entrants.items()}
 
-    def enter(name: str) -> Curve:
-        o = options[name]
-        scoring = {"eval-every": max(1, int(o["steps"]) // validations)}
-        if int(o["eval-windows"]) != windows:  # --eval-batches was given, and the batches differ
-            scoring["eval-batches"] = max(1, windows // int(o["batch"]))
-        note(f"  {name}: training for {o['steps']} steps")
+    def enter(name: str) -> Metrics:
+        note(f"  {name}: training for {steps[name]} steps")
         with TemporaryDirectory(prefix="race-") as out:
-            run_trainer(trainer, "train", scoring | {"length": 0, "save": "no", "out": out}, *entrants[name])
-            run = read_metrics(Path(out))
-        seconds = np.interp([*run.validation], run.step, run.seconds)
-        return Curve(run, seconds, np.array([*run.validation.values()]))
+            options = {"eval-every": max(1, steps[name] // validations), "out": out}
+            run_trainer(trainer, "train", ONLY_A_LOG | options, *entrants[name])
+            return read_metrics(Path(out))
 
     with ThreadPoolExecutor(at_once) as pool:
         each = pool.map if at_once > 1 else map  # a signal stops a run only from the main thread
         return dict(zip(entrants, each(enter, entrants), strict=True))
 
 
-def report(curves: Mapping[str, Curve], goal: float, title: str, picture: Path) -> None:
+def report(runs: Mapping[str, Metrics], goal: float, title: str, picture: Path) -> None:
     """Prints a table and draws the curves. A run reaches the goal at a validation, never between two."""
     from matplotlib.figure import Figure  # a benchmark that races no losses runs without it
 
@@ -64,13 +80,14 @@ def report(curves: Mapping[str, Curve], goal: float, title: str, picture: Path) 
     axes = figure.subplots()
     axes.axhline(goal, color="black", linestyle="--", linewidth=0.8)
     rows = [["Run", "Steps", "Tokens/s", "Last validation loss", "Seconds", f"Seconds to {goal:.3f}"]]
-    for name, curve in curves.items():
-        loss, seconds, reached = curve.loss[-1], curve.seconds[-1], curve.seconds[curve.loss <= goal]
-        work = [f"{curve.run.step[-1]:.0f}", f"{curve.run.tokens[-1] / seconds:,.0f}"]
+    for name, run in runs.items():
+        times = np.interp([*run.validation], run.step, run.seconds)
+        losses = np.array([*run.validation.values()])
+        loss, seconds, reached = losses[-1], times[-1], times[losses <= goal]
+        work = [f"{run.step[-1]:.0f}", f"{run.tokens[-1] / seconds:,.0f}"]
         first = f"{reached[0]:.1f}" if len(reached) else "not reached"
         rows.append([name, *work, f"{loss:.3f}", f"{seconds:.1f}", first])
-        label = f"{name}: {loss:.3f} in {seconds:.0f} s"
-        axes.plot(curve.seconds, curve.loss, "o-", markevery=[-1], label=label)
+        axes.plot(times, losses, "o-", markevery=[-1], label=f"{name}: {loss:.3f} in {seconds:.0f} s")
     print_table(title, rows)
     axes.set(xlabel="seconds of training", ylabel="validation loss, in nats", title=title, xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)

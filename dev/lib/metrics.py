@@ -42,6 +42,10 @@ class Metrics:
     def experts(self) -> int:
         return int(self.share.shape[2])
 
+    @property
+    def final_loss(self) -> float:
+        return self.validation[max(self.validation)]
+
 
 def read_metrics(path: Path) -> Metrics:
     """`path` is the file or its run folder. A last line that is still being written is left out."""

@@ -1,11 +1,12 @@
 """The trainers' command line and files, as the Python tools use them."""
 
 import argparse
+import json
 import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
@@ -69,6 +70,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def trainer_parser(about: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trainer", type=Path, default=ROOT / "train_moe", help="(train_moe)")
+    return parser
+
+
 def flags(options: Mapping[str, object]) -> list[str]:
     return [f"--{name}={value}" for name, value in options.items()]
 
@@ -80,6 +87,11 @@ def run_trainer(trainer: Path, command: str, options: Mapping[str, object], *wor
     if result.returncode != 0:
         raise ToolError(f"{trainer} {command} failed: {result.stderr.strip()}")
     return result.stdout
+
+
+def describe(trainer: Path, words: Sequence[str]) -> Any:
+    """What the trainer makes of a command line: the full set of options, the device, and the model's size."""
+    return json.loads(run_trainer(trainer, "describe", {}, *words))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A whole run of the classic recipe, repeated in transformers' Mixtral for dev/speedrun.py."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lib.loss_race import Curve
 from lib.metrics import Metrics
 from lib.trainer_io import flags
 from peers import peer
@@ -26,16 +26,15 @@ def validation_windows(held_out: bytes, length: int, most: int) -> Tensor:
 
 @torch.no_grad()
 def validate(mixtral: peer.Mixtral, windows: Tensor, batch: int) -> float:
-    logits = (mixtral.model(input_ids=rows[:, :-1]).logits.mT for rows in windows.split(batch))
-    sums = (
-        cross_entropy(x, rows[:, 1:], reduction="sum")
-        for x, rows in zip(logits, windows.split(batch), strict=True)
-    )
-    return float(sum(sums)) / windows[:, 1:].numel()
+    nats = 0.0
+    for rows in windows.split(batch):
+        logits = mixtral.model(input_ids=rows[:, :-1]).logits
+        nats += cross_entropy(logits.mT, rows[:, 1:], reduction="sum").item()
+    return nats / windows[:, 1:].numel()
 
 
-def repeat_run(run: Metrics, data: Path, o: dict[str, str], impl: str, threads: int) -> Curve:
-    """Takes each step's rate, and the steps at which to validate, from the run's log."""
+def repeat_run(run: Metrics, data: Path, o: dict[str, str], impl: str, threads: int) -> Metrics:
+    """Follows the run's rates and validates at its steps. Returns it with the peer's times and scores."""
     text, batch = data.read_bytes(), int(o["batch"])
     cut = len(text) * 9 // 10
     windows = validation_windows(text[cut:], int(o["seq-len"]), int(o["eval-windows"]))
@@ -49,10 +48,10 @@ def repeat_run(run: Metrics, data: Path, o: dict[str, str], impl: str, threads: 
     with NamedTemporaryFile() as training:
         settings.data = Path(training.name)
         settings.data.write_bytes(text[:cut])
-        points, seconds, start = [], 0.0, time.perf_counter()
+        seconds, validation, start = [], {}, time.perf_counter()
         for step, _ in enumerate(peer.train(settings, model, run.lr.tolist()), 1):
+            seconds.append(time.perf_counter() - start)
             if step in run.validation:
-                seconds += time.perf_counter() - start
-                points.append((seconds, validate(model, windows, batch)))
-                start = time.perf_counter()
-    return Curve(run, *np.array(points).T)
+                validation[step] = validate(model, windows, batch)
+            start = time.perf_counter()
+    return replace(run, seconds=np.cumsum(seconds), validation=validation)

@@ -3,14 +3,14 @@
 import json
 import re
 import sys
-from argparse import Namespace
 from unittest.mock import Mock
 
 import pytest
 
 import bench
+from lib import loss_race
 from lib.loss_race import dense_twin
-from lib.trainer_io import ROOT, flags
+from lib.trainer_io import ROOT, describe, flags
 from peers import lineup, peer
 from peers.race import Runner, Schedule, race
 
@@ -45,18 +45,18 @@ def test_the_looped_peer_races_before_hopper():
 
 
 def test_the_dense_twin_differs_only_by_the_routers(text):
-    args = Namespace(trainer=ROOT / "train_moe", data=text, threads=1, precision=None)
     moe, dense = (
-        bench.describe(shape, args)["active_parameters"] for shape in (SHAPE, SHAPE | dense_twin(SHAPE))
+        describe(ROOT / "train_moe", flags(shape | {"data": text}))["active_parameters"]
+        for shape in (SHAPE, SHAPE | dense_twin(SHAPE))
     )
     assert moe - dense == SHAPE["layers"] * SHAPE["experts"] * SHAPE["dim"]
 
 
 def test_the_dense_race_gives_equal_time(tool, text, tmp_path, capsys, monkeypatch):
-    def stand_in(runner, schedule):
-        runner.steps = [{"step_ms": {"MoE": 50, "dense": 40}[runner.name]}]
+    def step_seconds(trainer, words, least):
+        return 0.04 if "--experts=1" in words else 0.05
 
-    monkeypatch.setattr(bench, "race_alone", stand_in)
+    monkeypatch.setattr(loss_race, "seconds_per_step", step_seconds)
     monkeypatch.setattr(bench, "train_each", train := Mock(wraps=bench.train_each))
     race_options = ["--parts=dense", "--dense-seconds=2", "--precision=fp32", "--pictures", tmp_path]
     tool(bench, *QUICK, "--data", text, *race_options)
@@ -96,7 +96,7 @@ def test_the_best_peers_are_found_once(tool, tmp_path, monkeypatch, capsys):
 
 def test_the_headline_is_against_autocast_where_that_is_faster(tool, monkeypatch, capsys):
     def stand_in(name, options, args):
-        line = json.dumps({"step_ms": {"fp32": 2, "bf16": 1}[args.precision]})
+        line = json.dumps({"step_ms": {"fp32": 2, "bf16": 1}[options["precision"]]})
         return Runner(name, ["sh", "-c", 'while sleep 0.01; do echo "$0"; done', line], 32, is_trainer=False)
 
     monkeypatch.setattr(bench, "peer_runner", stand_in)

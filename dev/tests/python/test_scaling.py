@@ -6,7 +6,8 @@ from unittest.mock import Mock
 import pytest
 
 import scaling
-from lib.loss_race import train_each
+from lib import loss_race
+from lib.trainer_io import ROOT
 from scaling import DENSE, Point, best_dense, time_to_match
 
 
@@ -14,7 +15,7 @@ def test_every_model_gets_the_steps_that_fit_and_its_own_seeds(tool, text, tmp_p
     def step_seconds(trainer, words, least):
         return 0.05 if "--experts=1" in words else 0.1
 
-    monkeypatch.setattr(scaling, "seconds_per_step", step_seconds)
+    monkeypatch.setattr(loss_race, "seconds_per_step", step_seconds)
     monkeypatch.setattr(scaling, "EXPERTS", (4,))
     monkeypatch.setattr(scaling, "EXPERTS_LENGTH", 0.2)
     picture = tmp_path / "new" / "scaling.svg"
@@ -30,8 +31,8 @@ def test_every_model_gets_the_steps_that_fit_and_its_own_seeds(tool, text, tmp_p
 def test_runs_at_once_keep_their_names(text):
     words = [f"--data={text}", "--preset=nano", "--batch=2", "--eval-windows=1", "--threads=1"]
     entrants = {f"{steps}": [*words, f"--steps={steps}"] for steps in (20, 1, 2)}
-    curves = train_each(scaling.ROOT / "train_moe", entrants, validations=1, at_once=2)
-    assert {name: list(c.run.validation) for name, c in curves.items()} == {"20": [20], "1": [1], "2": [2]}
+    runs = loss_race.train_each(ROOT / "train_moe", entrants, validations=1, at_once=2)
+    assert {name: list(run.validation) for name, run in runs.items()} == {"20": [20], "1": [1], "2": [2]}
 
 
 @pytest.mark.parametrize(("wanted", "winners"), [(0, [0, 0, 0, 0]), (2, [1, 2, 2, 2]), (9, [1, 2, 3, 3])])

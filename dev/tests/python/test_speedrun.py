@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 import speedrun
 from conftest import SMALL, trainer
-from lib.loss_race import Curve, report
+from lib.loss_race import report
 from lib.metrics import read_metrics
 from lib.trainer_io import flags
 from peers.mixtral_run import validation_windows
@@ -26,8 +26,9 @@ def test_the_whole_race(tool, text, tmp_path, capsys, monkeypatch):
     classic, fast, dense, mixtral = map(float, losses.values())
     assert mixtral == pytest.approx(classic, abs=0.1)
     assert max(fast, dense) < classic - 0.1
-    curves = table.call_args.args[0]  # two runs may well end at one loss, to three digits
-    assert not np.allclose(curves["--recipe fast"].loss, curves["dense, --recipe fast"].loss, atol=1e-3)
+    runs = table.call_args.args[0]  # two runs may well end at one loss, to three digits
+    curves = ([*runs[name].validation.values()] for name in ("--recipe fast", "dense, --recipe fast"))
+    assert not np.allclose(*curves, atol=1e-3)
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -49,13 +50,8 @@ def test_the_peer_refuses_a_model_that_it_lacks(tool, text):
 
 
 def test_the_table_gives_the_first_validation_at_the_goal(tmp_path, capsys):
-    run, seconds = Mock(step=[30], tokens=[6000]), np.array([1.0, 2, 3])
-    losses = {"a": [3, 1.9, 2.1], "b": [4, 3, 2.01]}
-    report(
-        {name: Curve(run, seconds, np.array(loss)) for name, loss in losses.items()},
-        2,
-        "",
-        tmp_path / "a.svg",
-    )
+    log = {"step": [10, 20, 30], "tokens": [6000], "seconds": [1.0, 2, 3]}
+    losses = {"a": {10: 3, 20: 1.9, 30: 2.1}, "b": {10: 4, 20: 3, 30: 2.01}}
+    report({name: Mock(**log, validation=loss) for name, loss in losses.items()}, 2, "", tmp_path / "a.svg")
     table = re.sub(" +", " ", capsys.readouterr().out)
     assert "| a | 30 | 2,000 | 2.100 | 3.0 | 2.0 |\n| b | 30 | 2,000 | 2.010 | 3.0 | not reached |" in table

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import sweep as sweeper
 from conftest import trainer
-from lib import event_files
+from lib import event_files, loss_race
 from lib.agreement import measure_agreement
 from lib.figures import save_figure
 from lib.metrics import read_metrics
@@ -89,7 +89,7 @@ def quick_sweep(tmp_path, monkeypatch):
         sweeper.digest.cache_clear()
         sweeper.main()
         folders = sorted((tmp_path / "out").glob("*-seed1"))
-        return {folder.name[:-6]: sweeper.final_loss(read_metrics(folder)) for folder in folders}
+        return {folder.name[:-6]: read_metrics(folder).final_loss for folder in folders}
 
     return run
 
@@ -143,9 +143,9 @@ def read_table(path):
 def test_each_setting_gets_the_steps_that_fit_and_keeps_them(quick_sweep, tmp_path, monkeypatch):
     settings = ["--vary", "experts", 4, 8, "--seconds", 0.06]
     common = pick([str(word) for word in COMMON], ("--steps",), wanted=False)
-    assert 0 < sweeper.seconds_per_step(ROOT / "train_moe", common, 0.005) < np.inf
+    assert 0 < loss_race.seconds_per_step(ROOT / "train_moe", common, 0.005) < np.inf
     paces = [0.02, 0.01]  # a third trial would find none
-    monkeypatch.setattr(sweeper, "seconds_per_step", lambda *_: paces.pop())
+    monkeypatch.setattr(loss_race, "seconds_per_step", lambda *_: paces.pop())
     assert quick_sweep(*settings, common=common) == quick_sweep(*settings, common=common)
     assert [row["Steps"] for row in read_table(tmp_path / "out/table.md")] == ["6", "3"]
     assert len(read_metrics(tmp_path / "out/experts=8-seed1").step) == 3
