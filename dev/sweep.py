@@ -16,10 +16,11 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import combinations, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,19 +45,6 @@ TRIAL_SHARE = 0.1  # of --seconds, for which a setting is timed
 LAST_STEPS = 50  # the routing figures are means over these
 DEAD_SHARE = 0.1  # of an even share, as in the trainer's own warning
 MACHINE_OPTIONS = ("--threads", "--precision", "--kernels", "--expert-parallel")  # not in a checkpoint
-HEADING = [
-    *(
-        "Setting",
-        "Validation loss",
-        "Over seeds",
-        "Largest share",
-        "Dead experts",
-        "Dropped",
-        "aux",
-        "Seconds",
-    ),
-    *("Bits per byte", "Parameters", "Active"),
-]
 
 
 @cache
@@ -133,13 +121,11 @@ def train(trainer: Path, folder: Path, arguments: list[str], options: dict[str, 
         return read_metrics(folder)
 
     folder.mkdir(parents=True, exist_ok=True)
-    if not started:
+    if started:
+        how = [f"--resume={folder}", *pick(arguments, MACHINE_OPTIONS)]
+    else:
+        how = [*arguments, f"--out={folder}"]
         record.write_text(json.dumps(inputs))
-    how = (
-        [f"--resume={folder}", *pick(arguments, MACHINE_OPTIONS)]
-        if started
-        else [*arguments, f"--out={folder}"]
-    )
     with log.open("a") as output:
         status = subprocess.run([trainer.absolute(), *how], stdout=output, stderr=output).returncode
     if status == 0 and is_finished(folder):
@@ -150,34 +136,37 @@ def train(trainer: Path, folder: Path, arguments: list[str], options: dict[str, 
     raise ToolError(f"{folder} did not finish: {last_line}")
 
 
-def table_row(name: str, outcomes: Sequence[Metrics | None], parameters: Sequence[int]) -> list[str]:
-    runs = [run for run in outcomes if run]
-    if len(runs) < len(outcomes):
-        name += f" ({len(outcomes) - len(runs)} of {len(outcomes)} diverged)"
-    sizes = [f"{count:,}" for count in parameters]
-    if not runs:
-        return [name, *[""] * (len(HEADING) - 1 - len(sizes)), *sizes]
+def mean(values: Sequence[Any], style: str) -> str:
+    return f"{np.mean(values):{style}}" if values else ""
+
+
+def mean_and_deviation(values: Sequence[float], style: str) -> str:
+    return mean(values, style) + (f" ± {np.std(values, ddof=1):{style}}" if len(values) > 1 else "")
+
+
+def final_values(validations: Iterable[dict[int, float]]) -> list[float]:
+    return [by_step[max(by_step)] for by_step in validations if by_step]
+
+
+def table_row(name: str, runs: Sequence[Metrics], seeds: int, description: Any) -> dict[str, str]:
+    """A setting's cells, by heading. `runs` are those of its seeds that did not diverge."""
     losses = [run.final_loss for run in runs]
-    routing = [""] * 4
-    if runs[0].layers:
-        share = np.array([run.share[-LAST_STEPS:].mean(0) for run in runs])  # [seeds, layers, experts]
-        routing = [
-            f"{share.max((1, 2)).mean():.1%}",
-            f"{(share < DEAD_SHARE / runs[0].experts).sum((1, 2)).mean():.1f} of {share[0].size}",
-            f"{np.mean([run.dropped[-LAST_STEPS:] for run in runs]):.1%}",
-            f"{np.mean([run.aux[-LAST_STEPS:] for run in runs]):.2f}",
-        ]
-    seconds = np.mean([run.seconds[-1] for run in runs])
-    bits = [run.bits_per_byte.get(max(run.validation), np.nan) for run in runs]
-    return [
-        name,
-        f"{np.mean(losses):.3f}",
-        f"{min(losses):.3f}-{max(losses):.3f}",
-        *routing,
-        f"{seconds:.1f}",
-        "" if np.isnan(bits).any() else f"{np.mean(bits):.3f}",
-        *sizes,
-    ]
+    routed = [run for run in runs if run.layers]
+    shares = [run.share[-LAST_STEPS:].mean(0) for run in routed]  # each is [layers, experts]
+    dead = [(share < DEAD_SHARE / share.shape[1]).sum() for share in shares]
+    return {
+        "Setting": name if len(runs) == seeds else f"{name} ({seeds - len(runs)} of {seeds} diverged)",
+        "Validation loss": mean(losses, ".3f"),
+        "Over seeds": f"{min(losses):.3f}-{max(losses):.3f}" if runs else "",
+        "Largest share": mean([share.max() for share in shares], ".1%"),
+        "Dead experts": f"{np.mean(dead):.1f} of {shares[0].size}" if routed else "",
+        "Dropped": mean([run.dropped[-LAST_STEPS:] for run in routed], ".1%"),
+        "aux": mean([run.aux[-LAST_STEPS:] for run in routed], ".2f"),
+        "Seconds": mean([run.seconds[-1] for run in runs], ".1f"),
+        "Bits per byte": mean(final_values(run.bits_per_byte for run in runs), ".3f"),
+        "Parameters": f"{description['parameters']:,}",
+        "Active": f"{description['active_parameters']:,}",
+    }
 
 
 def load_distance(trainer: Path, folder: Path, paths: Sequence[str], machine: Sequence[str]) -> float:
@@ -187,31 +176,10 @@ def load_distance(trainer: Path, folder: Path, paths: Sequence[str], machine: Se
     """
     loads = []
     for path in paths:
-        found = json.loads(
-            run_trainer(trainer, "inspect", {"checkpoint": folder, "data": path}, "--json", *machine)
-        )
-        loads.append(
-            np.array([[expert["share"] for expert in layer["experts"]] for layer in found["layers"]])
-        )
+        report = run_trainer(trainer, "inspect", {"checkpoint": folder, "data": path}, "--json", *machine)
+        layers = json.loads(report)["layers"]
+        loads.append(np.array([[expert["share"] for expert in layer["experts"]] for layer in layers]))
     return float(np.mean([np.abs(a - b).sum(1) / 2 for a, b in combinations(loads, 2)]))
-
-
-def over_seeds(values: Sequence[float], style: str) -> str:
-    if not values:
-        return ""
-    return f"{np.mean(values):{style}}" + (f" ± {np.std(values, ddof=1):{style}}" if len(values) > 1 else "")
-
-
-def source_columns(outcomes: dict[str, list[Metrics | None]]) -> dict[str, list[str]]:
-    finished = [[run for run in runs if run] for runs in outcomes.values()]
-    paths = dict.fromkeys(path for runs in finished for run in runs for path in run.sources)
-    return {
-        escaped(path).replace("|", r"\|"): [
-            over_seeds([run.sources[path][max(run.validation)] for run in runs if path in run.sources], ".3f")
-            for runs in finished
-        ]
-        for path in paths
-    }
 
 
 def folder_name(setting: str) -> str:
@@ -268,38 +236,39 @@ def main() -> None:
     if table_path.exists() and not table_path.read_bytes().startswith(b"| Setting "):
         raise ToolError(f"{table_path}: already exists, and is not a sweep's table. Give another --out")
     settings = on_the_same_tokens(args.trainer, settings)
-    columns: dict[str, list[str]] = {}  # that follow the usual ones
-    if args.seconds:
-        for name, arguments in settings.items():
-            steps = recorded_steps(args.trainer, args.out, name, arguments, args.seconds)
-            settings[name] = [*arguments, f"--steps={steps}"]
-            columns.setdefault("Steps", []).append(str(steps))
+    for name, arguments in settings.items() if args.seconds else ():
+        arguments.append(f"--steps={recorded_steps(args.trainer, args.out, name, arguments, args.seconds)}")
     distances: dict[str, list[float]] = {name: [] for name in settings}
     described = {name: describe(args.trainer, arguments) for name, arguments in settings.items()}
-    outcomes: dict[str, list[Metrics | None]] = {name: [] for name in settings}
+    finished: dict[str, dict[int, Metrics]] = {name: {} for name in settings}  # by seed
     for seed in args.seeds:
         for name, arguments in settings.items():
             folder = args.out / f"{folder_name(name)}-seed{seed}"
             run = train(args.trainer, folder, [*arguments, f"--seed={seed}"], described[name]["options"])
-            outcomes[name].append(run)
             print(f"{name}, seed {seed}: {f'{run.final_loss:.4f}' if run else 'diverged'}", file=sys.stderr)
+            if run:
+                finished[name][seed] = run
             if args.load_distance and run and run.layers:
                 if not run.sources:
                     raise ToolError("--load-distance needs 2 to 32 paths that each have held-out data")
                 machine = pick(arguments, ("--threads", "--precision", "--kernels"))
                 distances[name].append(load_distance(args.trainer, folder, list(run.sources), machine))
 
-    if args.load_distance:
-        columns["Load distance"] = [over_seeds(values, ".1%") for values in distances.values()]
-    more = [*columns.items(), *source_columns(outcomes).items()]
-    rows = [HEADING + [heading for heading, _ in more]]
-    for index, (name, runs) in enumerate(outcomes.items()):
-        parameters = [described[name][key] for key in ("parameters", "active_parameters")]
-        rows.append(table_row(name, runs, parameters) + [cells[index] for _, cells in more])
-    table = markdown_table(rows)
+    paths = dict.fromkeys(path for runs in finished.values() for run in runs.values() for path in run.sources)
+    rows = []
+    for name in settings:
+        runs = list(finished[name].values())
+        row = table_row(name, runs, len(args.seeds), described[name])
+        if args.seconds:
+            row["Steps"] = described[name]["options"]["steps"]
+        if args.load_distance:
+            row["Load distance"] = mean_and_deviation(distances[name], ".1%")
+        by_source = [final_values(run.sources.get(path, {}) for run in runs) for path in paths]
+        rows.append([*row.values(), *(mean_and_deviation(losses, ".3f") for losses in by_source)])
+    table = markdown_table([[*row, *(escaped(path).replace("|", r"\|") for path in paths)], *rows])
     table_path.write_text(table + "\n", errors="replace")
     print(f"\n{table}\n\n{table_path}")
-    first_seed = {name: runs[0] for name, runs in outcomes.items() if runs[0]}
+    first_seed = {name: runs[args.seeds[0]] for name, runs in finished.items() if args.seeds[0] in runs}
     if first_seed:
         save_figure(draw(first_seed, "seconds" if args.seconds else "step"), args.out / USAGE_PICTURE)
         print(args.out / USAGE_PICTURE)

@@ -211,16 +211,8 @@ def test_a_resumed_run_keeps_the_options_of_the_machine():
 def test_the_table_gives_the_last_steps_routing(tmp_path):
     run = read_metrics(write_run(tmp_path / "run", [[50, 49, 1, 0], [25, 25, 25, 25]], dropped=0.25))
     routing = ["50.0%", "2.0 of 8", "25.0%", "1.50"]
-    assert table_row("x", [run], [1200, 30]) == [
-        "x",
-        "2.500",
-        "2.500-2.500",
-        *routing,
-        "6.0",
-        "1.250",
-        "1,200",
-        "30",
-    ]
+    row = table_row("x", [run], 1, {"parameters": 1200, "active_parameters": 30})
+    assert [*row.values()] == ["x", "2.500", "2.500-2.500", *routing, "6.0", "1.250", "1,200", "30"]
 
 
 def test_the_picture_shows_each_layer_of_each_run(tmp_path):
