@@ -7,14 +7,12 @@ For a run with --keep-every, the trainer also measures how far each kept step ro
 
 import argparse
 import math
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure, SubFigure
@@ -22,7 +20,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from lib.agreement import Agreement, kept_weights, measure_agreement
-from lib.figures import USAGE_PICTURE, save_figure
+from lib.figures import USAGE_PICTURE, literal, save_figure
 from lib.metrics import Floats, Metrics, read_metrics
 from lib.trainer_io import ROOT, ToolError, note, run_tool
 
@@ -31,36 +29,19 @@ MOST_LINES = 10  # with more experts than this, lines tangle, and a layer is dra
 MOST_PANELS = 256
 COLUMNS = 4
 AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
+DOTS: dict[str, Any] = {"marker": "o", "markersize": 3}
+THIN: dict[str, Any] = {"linewidth": 0.7, "alpha": 0.5}
+DASHED: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
+ROUTER_CURVES: list[tuple[str, Callable[[Metrics], Floats], float | None]] = [  # title, values, mark
+    ("Largest share over an even one, worst layer", lambda run: run.share.max((1, 2)) * run.experts, 1),
+    ("aux, worst layer (dashed: balanced)", lambda run: run.aux.max(1), 1),
+    ("Router entropy in nats, mean of the layers", lambda run: run.entropy.mean(1), None),
+    ("% of picks dropped, worst layer (dashed: 5%)", lambda run: 100 * run.dropped.max(1), 5),
+]
 
 
 def smooth(values: Floats) -> Floats:
     return np.array([part.mean(0) for part in np.array_split(values, min(POINTS, len(values)))])
-
-
-@dataclass(frozen=True)
-class Curve:
-    """A panel with a line for each run that has something to show in it."""
-
-    title: str
-    values: Callable[[Metrics], Floats]  # by step
-    of_routers: bool = True
-    mark: float | None = None  # the height of a dashed line
-    scale: str = "linear"
-
-    def shows(self, run: Metrics) -> bool:
-        return (run.layers > 0 or not self.of_routers) and bool(self.values(run).any())
-
-
-CURVES = (
-    Curve("Learning rate", lambda run: run.lr, of_routers=False),
-    Curve("Gradient norm, before clipping", lambda run: run.grad_norm, of_routers=False, scale="log"),
-    Curve(
-        "Largest share over an even one, worst layer", lambda run: run.share.max((1, 2)) * run.experts, mark=1
-    ),
-    Curve("aux, worst layer (dashed: balanced)", lambda run: run.aux.max(1), mark=1),
-    Curve("Router entropy in nats, mean of the layers", lambda run: run.entropy.mean(1)),
-    Curve("% of picks dropped, worst layer (dashed: 5%)", lambda run: 100 * run.dropped.max(1), mark=5),
-)
 
 
 @dataclass(frozen=True)
@@ -72,106 +53,98 @@ class Series:
     color: str
     agreement: Agreement | None
 
-    def dots(self, axes: Axes, by_step: Mapping[int, float]) -> None:
-        x = np.interp(list(by_step), self.run.step, self.x)
-        axes.plot(x, list(by_step.values()), "o-", color=self.color, markersize=3)
+    def curve(self, values: Floats, **style: Any) -> Line2D:
+        """Of a figure that every step has."""
+        return Line2D(smooth(self.x), smooth(values), color=self.color, **style)
+
+    def line(self, steps: Iterable[float], values: Iterable[float], **style: Any) -> Line2D:
+        return Line2D(np.interp([*steps], self.run.step, self.x), [*values], color=self.color, **style)
+
+    def dots(self, by_step: Mapping[int, float]) -> Line2D:
+        return self.line(by_step, by_step.values(), **DOTS)
+
+    def agreement_lines(self) -> Iterator[Line2D]:
+        if found := self.agreement:
+            yield self.line(found.step, 100 * found.share.mean(1), **DOTS)
+            yield from (self.line(found.step, 100 * layer, **THIN) for layer in found.share.T)
+            yield self.line(found.step, 100 * found.chance.mean(1), **DASHED)
 
 
-def draw_loss(axes: Axes, series: list[Series]) -> None:
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    lines: list[Line2D]
+    mark: float | None = None  # the height of a dashed line
+    scale: str = "linear"
+    limits: tuple[float, float] | None = None
+
+    @property
+    def shown(self) -> list[Line2D]:
+        """A line of zeros, such as the drops of a run that has none, says nothing."""
+        return [line for line in self.lines if np.any(line.get_ydata())]
+
+    def draw(self, axes: Axes) -> None:
+        for line in self.shown:
+            axes.add_line(line)
+        if self.mark:
+            axes.axhline(self.mark, color="black", **DASHED)
+        axes.autoscale()
+        axes.set(yscale=self.scale, ylim=self.limits)
+        axes.set_title(self.title, fontsize=10)
+
+
+def loss_panel(series: list[Series]) -> Panel:
+    lines = []
     late: list[float] = []  # the first steps' losses would flatten the rest, where runs differ
     for one in series:
         loss = smooth(one.run.loss)
-        axes.plot(smooth(one.x), loss, color=one.color, linewidth=0.7, alpha=0.5)
-        one.dots(axes, one.run.validation)
+        lines += [one.curve(one.run.loss, **THIN), one.dots(one.run.validation)]
         late += [*loss[len(loss) // 8 :], *one.run.validation.values()]
     margin = 0.05 * np.ptp(late) + 0.01
-    axes.set(
-        title="Loss: training (thin) and validation (dots)", ylim=(min(late) - margin, max(late) + margin)
+    limits = (min(late) - margin, max(late) + margin)
+    return Panel("Loss: training (thin) and validation (dots)", lines, limits=limits)
+
+
+def overview_panels(series: list[Series]) -> Iterator[Panel]:
+    yield loss_panel(series)
+    yield Panel("Validation, in bits per byte", [one.dots(one.run.bits_per_byte) for one in series])
+    for path in dict.fromkeys(path for one in series for path in one.run.sources):
+        name = literal(path if len(path) <= 28 else "..." + path[-25:])
+        yield Panel(f"Validation loss on{name}", [one.dots(one.run.sources.get(path, {})) for one in series])
+    yield Panel("Learning rate", [one.curve(one.run.lr) for one in series])
+    yield Panel(
+        "Gradient norm, before clipping", [one.curve(one.run.grad_norm) for one in series], scale="log"
+    )
+    for title, values, mark in ROUTER_CURVES:
+        yield Panel(title, [one.curve(values(one.run)) for one in series if one.run.layers], mark)
+    lines = [line for one in series for line in one.agreement_lines()]
+    yield Panel(
+        "% of picks as at the last step\n(thin: each layer, dashed: by chance)", lines, limits=(0, 102)
     )
 
 
-def draw_bits(axes: Axes, series: list[Series]) -> None:
-    for one in series:
-        one.dots(axes, one.run.bits_per_byte)
-    axes.set_title("Validation, in bits per byte")
-
-
-def draw_source(path: str, axes: Axes, series: list[Series]) -> None:
-    for one in series:
-        one.dots(axes, one.run.sources.get(path, {}))
-    axes.set_title("Validation loss on" + literal(path if len(path) <= 28 else "..." + path[-25:]))
-
-
-def draw_curve(curve: Curve, axes: Axes, series: list[Series]) -> None:
-    for one in series:
-        if curve.shows(one.run):
-            axes.plot(smooth(one.x), smooth(curve.values(one.run)), color=one.color)
-    if curve.mark:
-        axes.axhline(curve.mark, color="black", linestyle="--", linewidth=1)
-    axes.set(title=curve.title, yscale=curve.scale)
-
-
-def draw_agreement(axes: Axes, series: list[Series]) -> None:
-    for one in series:
-        if one.agreement:
-            x = np.interp(one.agreement.step, one.run.step, one.x)
-            axes.plot(x, 100 * one.agreement.share.mean(1), "o-", color=one.color, markersize=3)
-            axes.plot(x, 100 * one.agreement.share, color=one.color, linewidth=0.7, alpha=0.5)
-            axes.plot(x, 100 * one.agreement.chance.mean(1), color=one.color, linestyle="--", linewidth=1)
-    axes.set(title="% of picks as at the last step\n(thin: each layer, dashed: by chance)", ylim=(0, 102))
-
-
-Panel = Callable[[Axes, list[Series]], None]
-
-
-def choose_panels(series: list[Series]) -> list[Panel]:
-    """Those that would not be empty."""
-    panels: list[Panel] = [draw_loss]
-    if any(one.run.bits_per_byte for one in series):
-        panels.append(draw_bits)
-    paths = dict.fromkeys(path for one in series for path in one.run.sources)
-    panels += [partial(draw_source, path) for path in paths]
-    panels += [partial(draw_curve, curve) for curve in CURVES if any(curve.shows(one.run) for one in series)]
-    if any(one.agreement for one in series):
-        panels.append(draw_agreement)
-    return panels
-
-
-def overview_rows(panels: list[Panel]) -> int:
-    return math.ceil(len(panels) / COLUMNS)
-
-
 def draw_overview(figure: SubFigure, panels: list[Panel], series: Mapping[str, Series], x_name: str) -> None:
-    rows = overview_rows(panels)
+    rows = math.ceil(len(panels) / COLUMNS)
     for index, panel in enumerate(panels):
         shared = figure.axes[0] if index else None
         axes = figure.add_subplot(rows, math.ceil(len(panels) / rows), index + 1, sharex=shared)
-        panel(axes, list(series.values()))
-        axes.title.set_fontsize(10)
+        panel.draw(axes)
         axes.set_xlabel(AXES[x_name])
     lines = [Line2D([], [], color=one.color) for one in series.values()]
     names = [literal(name) for name in series]
     figure.legend(lines, names, loc="outside upper center", ncols=min(5, len(series)), frameon=False)
 
 
-def literal(text: str) -> str:
-    """Keeps matplotlib from reading a name as mathematics, or hiding one that starts with an underscore.
-
-    A folder's name may also hold bytes that are not UTF-8, which no font can draw.
-    """
-    return " " + os.fsencode(text).decode(errors="replace").replace("$", r"\$")
-
-
 def draw_lines(axes: Axes, x: Floats, share: Floats, top: float) -> None:
     axes.plot(x, 100 * share, linewidth=1)
-    axes.axhline(100 / share.shape[1], color="black", linestyle="--", linewidth=1)
+    axes.axhline(100 / share.shape[1], color="black", **DASHED)
     axes.set(ylim=(0, 105 * top), ylabel="% of picks")
 
 
 def draw_heat_map(axes: Axes, x: Floats, share: Floats, with_key: bool) -> None:
     experts = share.shape[1]
     ratio = np.clip(share.T * experts, 1 / 8, 8)
-    mesh = axes.pcolormesh(x, np.arange(experts), ratio, cmap=colormaps["RdBu_r"], norm=LogNorm(1 / 8, 8))
+    mesh = axes.pcolormesh(x, np.arange(experts), ratio, cmap="RdBu_r", norm=LogNorm(1 / 8, 8))
     axes.set_ylabel("expert")
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     if with_key:
@@ -195,8 +168,8 @@ def draw(
         name: Series(run, getattr(run, x_name), f"C{index}", (agreements or {}).get(name))
         for index, (name, run) in enumerate(runs.items())
     }
-    overview = choose_panels(list(series.values()))
-    heights = [3 * overview_rows(overview) + 0.6, *([2.3 * rows + 0.3] if panels else [])]
+    overview = [panel for panel in overview_panels(list(series.values())) if panel.shown]
+    heights = [3 * math.ceil(len(overview) / COLUMNS) + 0.6, *([2.3 * rows + 0.3] if panels else [])]
     figure = Figure(figsize=(15, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     draw_overview(parts[0], overview, series, x_name)
@@ -233,17 +206,14 @@ def agreement_of(folder: Path, run: Metrics, args: argparse.Namespace) -> Agreem
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or its metrics.jsonl"
-    )
-    parser.add_argument("--out", type=Path, default=Path(USAGE_PICTURE), help="(%(default)s)")
-    parser.add_argument("--x", choices=AXES, default="step", help="the horizontal axis (%(default)s)")
-    parser.add_argument("--data", type=Path, help="to compare the routing on (a file of the run's own)")
-    parser.add_argument(
-        "--trainer", type=Path, default=ROOT / "train_moe", help="that compares it (train_moe)"
-    )
-    parser.add_argument("--no-agreement", action="store_true", help="draw from the log alone, which is quick")
-    parser.add_argument(
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or its metrics.jsonl")
+    add("--out", type=Path, default=Path(USAGE_PICTURE), help="(%(default)s)")
+    add("--x", choices=AXES, default="step", help="the horizontal axis (%(default)s)")
+    add("--data", type=Path, help="to compare the routing on (a file of the run's own)")
+    add("--trainer", type=Path, default=ROOT / "train_moe", help="that compares it (train_moe)")
+    add("--no-agreement", action="store_true", help="draw from the log alone, which is quick")
+    add(
         "--tensorboard",
         type=Path,
         metavar="DIR",
@@ -251,9 +221,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     if args.tensorboard:
-        from lib.event_files import (
-            write_event_files,
-        )  # PyTorch is slow to load, and a picture needs none of it
+        from lib.event_files import write_event_files  # it loads PyTorch, which is slow
 
         write_event_files(args.runs, args.tensorboard)
         print(args.tensorboard)

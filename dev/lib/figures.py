@@ -1,5 +1,6 @@
-"""Saving a picture without writing over anyone else's file."""
+"""Writing users' names in a picture, and saving it without writing over anyone else's file."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,14 @@ if TYPE_CHECKING:
 
 USAGE_PICTURE = "moe_expert_usage.png"
 CREATOR = "train_moe plotting tools"
+
+
+def literal(text: str) -> str:
+    """Keeps matplotlib from reading a name as mathematics, or hiding one that starts with an underscore.
+
+    A folder's name may also hold bytes that are not UTF-8, which no font can draw.
+    """
+    return " " + os.fsencode(text).decode(errors="replace").replace("$", r"\$")
 
 
 def require_picture_place(path: Path) -> None:
