@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from lib.figures import save_figure
+from lib.figures import literal, save_figure
 from lib.metrics import Floats
 from lib.trainer_io import ToolError, run_tool
 
@@ -26,9 +26,8 @@ def read_rates(path: Path) -> tuple[list[str], list[int], Floats]:
         rates = []
         for layer in report["layers"]:
             picks = sum(expert["together"][number] for number, expert in enumerate(layer["experts"]))
-            rates.append(
-                np.array([expert["by_file"] for expert in layer["experts"]]) * picks / report["tokens"]
-            )
+            by_file = np.array([expert["by_file"] for expert in layer["experts"]])
+            rates.append(by_file * picks / report["tokens"])
         return labels, [layer["layer"] for layer in report["layers"]], np.array(rates)
     except (ValueError, KeyError, TypeError) as error:
         raise ToolError(f"{path}: expected the output of `inspect --json`, without --against") from error
@@ -52,8 +51,7 @@ def draw(labels: list[str], layers: list[int], rates: Floats) -> Figure:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     patches = [Patch(color=tuple(colour)) for colour in COLOURS[: len(labels)]]
-    for text in figure.legend(patches, labels, loc="outside lower center", ncols=3, frameon=False).texts:
-        text.set_parse_math(False)
+    figure.legend(patches, [*map(literal, labels)], loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

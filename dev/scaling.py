@@ -20,7 +20,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lib.figures import require_picture_place, save_figure
+from lib.figures import literal, require_picture_place, save_figure
 from lib.loss_race import dense_twin, steps_that_fit, train_each
 from lib.trainer_io import describe, flags, positive, print_table, run_tool, trainer_parser
 
@@ -133,7 +133,7 @@ def finish(axes: Axes, title: str, xlabel: str, ticks: Sequence[float]) -> None:
     axes.set(xscale="log", title=title, xlabel=xlabel, ylabel="validation loss, in nats")
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
-    axes.margins(0.22, 0.15)
+    axes.margins(0.3, 0.2)  # room for the words beside the outermost points
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
 
@@ -184,7 +184,7 @@ def main() -> None:
     words = [f"--data={args.data}", *flags(COMMON), *args.options]
     description = describe(args.trainer, words)
     figure = Figure(figsize=(10, 4.2), dpi=120, layout="constrained")
-    figure.suptitle(f"{args.data.name}. {description['device']}", size=10, parse_math=False)
+    figure.suptitle(literal(f"{args.data.name}. {description['device']}"), size=10)
     left, right = figure.subplots(1, 2, width_ratios=[3, 2])
     track = Track(args.trainer, words, args.seconds, args.at_once)
     against_time(track, description["options"], left)

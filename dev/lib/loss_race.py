@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lib.figures import save_figure
+from lib.figures import literal, save_figure
 from lib.metrics import Metrics, read_metrics
 from lib.trainer_io import ToolError, describe, note, print_table, run_trainer
 
@@ -89,7 +89,8 @@ def report(runs: Mapping[str, Metrics], goal: float, title: str, picture: Path) 
         rows.append([name, *work, f"{loss:.3f}", f"{seconds:.1f}", first])
         axes.plot(times, losses, "o-", markevery=[-1], label=f"{name}: {loss:.3f} in {seconds:.0f} s")
     print_table(title, rows)
-    axes.set(xlabel="seconds of training", ylabel="validation loss, in nats", title=title, xlim=(0, None))
+    axes.set(xlabel="seconds of training", ylabel="validation loss, in nats", xlim=(0, None))
+    axes.set_title(literal(title))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     picture.parent.mkdir(parents=True, exist_ok=True)

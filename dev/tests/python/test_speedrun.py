@@ -52,6 +52,8 @@ def test_the_peer_refuses_a_model_that_it_lacks(tool, text):
 def test_the_table_gives_the_first_validation_at_the_goal(tmp_path, capsys):
     log = {"step": [10, 20, 30], "tokens": [6000], "seconds": [1.0, 2, 3]}
     losses = {"a": {10: 3, 20: 1.9, 30: 2.1}, "b": {10: 4, 20: 3, 30: 2.01}}
-    report({name: Mock(**log, validation=loss) for name, loss in losses.items()}, 2, "", tmp_path / "a.svg")
+    runs = {name: Mock(**log, validation=loss) for name, loss in losses.items()}
+    report(runs, 2, "$x^$.txt", tmp_path / "a.svg")
+    assert "$x^$.txt" in (tmp_path / "a.svg").read_text()  # a name, and not mathematics
     table = re.sub(" +", " ", capsys.readouterr().out)
     assert "| a | 30 | 2,000 | 2.100 | 3.0 | 2.0 |\n| b | 30 | 2,000 | 2.010 | 3.0 | not reached |" in table
