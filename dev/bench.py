@@ -47,7 +47,7 @@ PRESETS = ["tiny", "small", "fine", "base", "nano"]
 PARTS = ["peers", "router", "batch", "waits", "dense"]
 ENDLESS = {"lr": 3e-4, "steps": 10**9}  # a race ends its runners itself
 
-Options = dict[str, Any]  # those that the trainer and the peers share: shape, data, threads and precision
+Options = dict[str, Any]  # of a run. The peers take only its shape, data, threads and precision
 
 
 def preset_options(preset: str, args: Namespace) -> Options:
@@ -68,9 +68,9 @@ def random_tokens(folder: Path, vocab_size: int) -> Path:
     return path
 
 
-def trainer_runner(name: str, options: Options, args: Namespace, **changes: object) -> Runner:
+def trainer_runner(name: str, options: Options, args: Namespace) -> Runner:
     only_steps = {"warmup": 0, "eval-every": 0, "save": "no", "kernels": args.kernels[-1]}
-    command = [str(args.trainer.absolute()), *flags(options | ENDLESS | only_steps | changes)]
+    command = [str(args.trainer.absolute()), *flags(ENDLESS | only_steps | options)]
     return Runner(name, command, options["batch"] * options["seq-len"], is_trainer=True)
 
 
@@ -91,9 +91,9 @@ def race_alone(runner: Runner, schedule: Schedule) -> None:
     note(f"  {runner.name}: {runner.failure or f'{runner.tokens_per_second:,.0f} tokens/s'}")
 
 
-def fastest(runners: list[Runner]) -> list[Runner]:
+def fastest(runners: list[Runner]) -> Runner | None:
     """The best of those that finished, if any did."""
-    return sorted((r for r in runners if not r.failure), key=lambda r: -r.tokens_per_second)[:1]
+    return max((r for r in runners if not r.failure), key=lambda r: r.tokens_per_second, default=None)
 
 
 # ---- Against PyTorch
@@ -123,7 +123,7 @@ def best_peers(options: Options, args: Namespace) -> list[str]:
     for trial in trials:
         race_alone(trial, replace(args.schedule, rounds=2))
     families = ([trial for trial in trials if trial.name.startswith(family)] for family in ("lean", "hf"))
-    names = [best.name for family in families for best in fastest(family)]
+    names = [best.name for family in families if (best := fastest(family))]
     if not any(trial.failure for trial in trials):  # one that failed gets another chance next time
         args.survey.parent.mkdir(parents=True, exist_ok=True)
         args.survey.write_text(json.dumps(known | {key: names}, indent=1))
@@ -159,9 +159,10 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
     contests = []  # each has a title, the trainer and its rivals
     for k in args.kernels:
         label, title = ("", preset) if k == "portable" else (f" --kernels {k}", f"{preset}, {k}")
-        contests.append((title, trainer_runner(args.trainer.name + label, options, args, kernels=k), peers))
+        runner = trainer_runner(args.trainer.name + label, options | {"kernels": k}, args)
+        contests.append((title, runner, peers))
     if not on_gpu and not args.precision and (len(families) > 1 or "int16" in device):
-        exact = trainer_runner(f"{args.trainer.name} --precision fp32", options, args, precision="fp32")
+        exact = trainer_runner(f"{args.trainer.name} --precision fp32", options | {"precision": "fp32"}, args)
         contests.append((f"{preset}, both in fp32", exact, families["fp32"]))
     ours = [runner for _, runner, _ in contests]
     if on_gpu:
@@ -185,9 +186,8 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
             print(f"\n{peer.name} failed: {peer.failure}")
     require_success(ours)
     for title, runner, rivals in contests:
-        if not fastest(rivals):
+        if not (best := fastest(rivals)):
             raise ToolError("no peer ran, so there is nothing to compare with")
-        best = fastest(rivals)[0]
         speed = runner.tokens_per_second / best.tokens_per_second
         memory = runner.peak_bytes / best.peak_bytes
         print(f"\n{title}: {speed:.2f}x the speed of {best.name}, in {memory:.2f} of its memory", flush=True)
@@ -201,9 +201,9 @@ def steered_runners(options: Options, args: Namespace, folder: Path) -> list[Run
     experts, top_k, dim, vocab_size = (options[name] for name in ("experts", "top-k", "dim", "vocab-size"))
     if not 1 < experts <= dim:
         raise ToolError("steering the router needs from 2 to --dim experts; leave it out of --parts")
-    frozen = {"data": random_tokens(folder, vocab_size), "lr": 0}
+    frozen = options | {"data": random_tokens(folder, vocab_size), "lr": 0}
     one_step = {"steps": 1, "batch": 1, "eval-batches": 1, "length": 0, "out": folder / "start"}
-    run_trainer(args.trainer, "train", {**options, **frozen, **one_step})
+    run_trainer(args.trainer, "train", frozen | one_step)
     tensors, metadata = read_tensors(folder / "start", ("param.",))
     for layer in range(options["layers"]):
         tensors[f"param.layers.{layer}.router"] = 0.1 * np.eye(experts, dim, dtype=np.float32)
@@ -213,7 +213,7 @@ def steered_runners(options: Options, args: Namespace, folder: Path) -> list[Run
         tensors["param.embed"] = embed.copy()
         tensors["param.embed"][ids, (stride * ids + np.arange(top_k)) % experts] = 10
         save_file(tensors, folder / name, metadata)
-        runners.append(trainer_runner(name, options, args, init=folder / name, **frozen))
+        runners.append(trainer_runner(name, frozen | {"init": folder / name}, args))
     return runners
 
 
@@ -223,25 +223,26 @@ def busiest_load(runner: Runner) -> float:
     return float(np.mean(loads.max(1) / loads.mean(1)))
 
 
+def race_pair(runners: list[Runner], schedule: Schedule) -> list[str]:
+    """Each one's microseconds a token, and their ratio."""
+    race(runners, schedule)
+    require_success(runners)
+    first, second = (1e6 / runner.tokens_per_second for runner in runners)
+    return [f"{first:.3f}", f"{second:.3f}", f"{second / first:.2f}"]
+
+
 def time_routers(options: Options, args: Namespace) -> list[str]:
     with TemporaryDirectory(prefix="bench-") as folder:
         runners = steered_runners(options, args, Path(folder))
-        race(runners, args.schedule)
-    require_success(runners)
-    return [*costs(runners), *(f"{busiest_load(runner):.2f}x even" for runner in runners)]
+        cells = race_pair(runners, args.schedule)
+    return [*cells, *(f"{busiest_load(runner):.2f}x even" for runner in runners)]
 
 
 def time_batches(options: Options, args: Namespace) -> list[str]:
     batch = max(1, options["batch"] // 10) if args.device == "cuda" else options["batch"]
     runners = [trainer_runner(f"batch {b}", options | {"batch": b}, args) for b in (batch, 10 * batch)]
-    race(runners, replace(args.schedule, rounds=min(2, args.rounds)))
-    require_success(runners)
-    return [*costs(runners), f"{batch} and {10 * batch}"]
-
-
-def costs(runners: list[Runner]) -> list[str]:
-    first, second = (1e6 / runner.tokens_per_second for runner in runners)
-    return [f"{first:.3f}", f"{second:.3f}", f"{second / first:.2f}"]
+    cells = race_pair(runners, replace(args.schedule, rounds=min(2, args.rounds)))
+    return [*cells, f"{batch} and {10 * batch}"]
 
 
 def compare_with_dense(preset: str, options: Options, args: Namespace) -> None:
