@@ -1,6 +1,5 @@
 """The models and texts that the commands are timed on. Each is made when a row first asks for it."""
 
-import json
 from argparse import Namespace
 from collections.abc import Mapping
 from functools import cached_property
@@ -10,12 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import hf
 from lib.token_table import load_tokenizer
-from lib.tokenizer_files import read_tokenizer_json
 from lib.trainer_io import CHECKPOINT, ToolError, flags, read_tensors
 from waits.timing import run
 
@@ -91,20 +88,9 @@ class Inputs:
         return path, seq_len
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        """The large model's, for both sizes of text."""
-        return read_tokenizer_json(self.args.model)
-
-    @cached_property
     def documents(self) -> list[str]:
         """The text in pieces, over and over."""
         starts = range(0, len(self.text), DOCUMENT_CHARACTERS)
         pieces = [self.text[start : start + DOCUMENT_CHARACTERS] for start in starts]
         count = len(pieces) * self.megabytes * 1e6 / max(1, len(self.text.encode()))
         return list(islice(cycle(pieces), max(1, round(count))))
-
-    @cached_property
-    def documents_file(self) -> Path:
-        with (self.folder / "documents.jsonl").open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in self.documents)
-        return self.folder / "documents.jsonl"

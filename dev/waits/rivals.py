@@ -59,9 +59,9 @@ def transformers_token(model: Any, prompt: list[int], length: int) -> Cost:
     return Cost((rest[-1] - first) / length)
 
 
-def llama_token(llama_bench: Path, gguf: Path, context: int, length: int, threads: set[int]) -> Cost:
+def llama_token(llama_bench: Path, gguf: Path, prompt: list[int], length: int, threads: set[int]) -> Cost:
     """The mean of `length` tokens, on the best of those thread counts."""
-    sizes = ["--n-prompt", 0, "--n-depth", context, "--n-gen", length, "--repetitions", 1]
+    sizes = ["--n-prompt", 0, "--n-depth", len(prompt), "--n-gen", length, "--repetitions", 1]
     counts = ",".join(map(str, sorted(threads)))
     cost = run([llama_bench.absolute(), "--model", gguf, *sizes, "--threads", counts, "--output", "json"])
     return Cost(min(trial["avg_ns"] for trial in json.loads(cost.output)) / 1e9 / length)

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,6 +17,7 @@ from transformers.utils import logging
 
 from hf import failing_as
 from lib.token_table import load_tokenizer
+from lib.tokenizer_files import read_tokenizer_json
 from lib.trainer_io import CHECKPOINT, ROOT, ToolError, flags, note, print_table
 from peers.peer import hold_freed_memory
 from waits import rivals
@@ -58,15 +60,13 @@ def evaluating(x: Inputs) -> Contest:
     peer = partial(rivals.transformers_eval, x.transformers_model, tokens, seq_len)
     name = f"{x.model_name}, {len(np.load(tokens)) - 1:,} tokens"
     ours = partial(run_beyond, whole, shortest)
-    return Contest(
-        f"`{' '.join(['eval', *flags(chosen)])}`", name, ours, {"transformers": peer}, require_same_loss
-    )
+    task = " ".join(["eval", *flags(chosen)])
+    return Contest(f"`{task}`", name, ours, {"transformers": peer}, require_same_loss)
 
 
 def greedy(x: Inputs, length: int) -> list[object]:
-    return x.command(
-        "sample", {"checkpoint": x.checkpoint, "prompt": PROMPT, "temperature": 0, "length": length}
-    )
+    options = {"checkpoint": x.checkpoint, "prompt": PROMPT, "temperature": 0, "length": length}
+    return x.command("sample", options)
 
 
 def sampling(x: Inputs) -> Contest:
@@ -79,14 +79,11 @@ def sampling(x: Inputs) -> Contest:
         return replace(cost, seconds=cost.seconds / length)
 
     prompt = load_tokenizer(str(x.checkpoint))[0].encode(PROMPT).ids
-    peers: dict[str, Job] = {
-        "transformers": partial(rivals.transformers_token, x.transformers_model, prompt, NEW_TOKENS)
-    }
+    generate: Job = partial(rivals.transformers_token, x.transformers_model, prompt, NEW_TOKENS)
+    peers = {"transformers": generate}
     if x.args.llama:
         threads = {1, x.args.threads} if x.is_small else {x.args.threads}
-        peers["llama.cpp"] = partial(
-            rivals.llama_token, x.args.llama, x.gguf, len(prompt), NEW_TOKENS, threads
-        )
+        peers["llama.cpp"] = partial(rivals.llama_token, x.args.llama, x.gguf, prompt, NEW_TOKENS, threads)
     else:
         note("  llama.cpp is left out: `make bench` installs it with micromamba, or give --llama")
     return Contest("`sample`, a token", x.model_name, ours, peers)
@@ -96,15 +93,13 @@ def inspecting(x: Inputs) -> Contest:
     tokens, _ = x.token_file(x.preset_checkpoint, 1 << 16 if x.is_small else 1 << 13)
     options = {"checkpoint": x.preset_checkpoint, "data": tokens}
     ours, baseline = (partial(run, x.command(name, options)) for name in ("inspect", "eval"))
-    return Contest(
-        "`inspect`", f"`{x.preset}`, {len(np.load(tokens)) - 1:,} tokens", ours, {"our `eval`": baseline}
-    )
+    name = f"`{x.preset}`, {len(np.load(tokens)) - 1:,} tokens"
+    return Contest("`inspect`", name, ours, {"our `eval`": baseline})
 
 
 def starting(x: Inputs) -> Contest:
-    return against_a_copy(
-        "Start-up, to a first token", x.model_name, partial(run, greedy(x, 1)), x.checkpoint, x
-    )
+    ours = partial(run, greedy(x, 1))
+    return against_a_copy("Start-up, to a first token", x.model_name, ours, x.checkpoint, x)
 
 
 def saving(x: Inputs) -> Contest:
@@ -118,10 +113,13 @@ def resuming(x: Inputs) -> Contest:
 
 
 def preparing(x: Inputs) -> Contest:
-    tokenizer = x.folder / "tokenizer.json"
-    x.tokenizer.save(str(tokenizer))
-    command = [sys.executable, ROOT / "data/prepare.py", x.documents_file, "--tokenizer", tokenizer, "--out"]
-    peer = partial(rivals.tokenizers_batches, x.tokenizer, x.documents)
+    tokenizer = read_tokenizer_json(x.args.model)  # the large model's, for both sizes of text
+    saved, documents = x.folder / "tokenizer.json", x.folder / "documents.jsonl"
+    tokenizer.save(str(saved))
+    with documents.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in x.documents)
+    command = [sys.executable, ROOT / "data/prepare.py", documents, "--tokenizer", saved, "--out"]
+    peer = partial(rivals.tokenizers_batches, tokenizer, x.documents)
     ours = partial(run_to_disk, command, x.folder)
     return Contest("`prepare.py`", f"{x.megabytes:g} MB of text", ours, {"`tokenizers`' batch call": peer})
 
@@ -172,7 +170,7 @@ def time_waits(args: Namespace) -> None:
     rows = [HEADING]
     with TemporaryDirectory(prefix="bench-", dir=args.disk) as folder:
         sizes = {size: Inputs(size, args, Path(folder) / size) for size in args.sizes}
-        for row, (size, inputs) in ((row, entry) for row in args.rows for entry in sizes.items()):
+        for row, (size, inputs) in product(args.rows, sizes.items()):
             note(f"timing {row}, {size}")
             inputs.folder.mkdir(exist_ok=True)
             with failing_as(f"cannot make the {size} input of {row}"):
