@@ -11,7 +11,7 @@ import argparse
 import os
 from pathlib import Path
 
-from lib.loss_race import dense_twin, report, train_each
+from lib.loss_race import dense_twin, pick, report, train_each
 from lib.trainer_io import ToolError, describe, flags, note, positive, run_tool, trainer_parser
 from peers.lineup import SHAPE
 
@@ -49,7 +49,8 @@ def main() -> None:
         from peers.mixtral_run import repeat_run  # PyTorch takes seconds to load
 
         note(name := "transformers' Mixtral, AdamW")
-        runs[name] = repeat_run(runs[CLASSIC], args.data, o, args.peer, args.threads)
+        threads = int(pick(common, ["--threads"])[-1].split("=")[-1])  # the last one, as the trainer took it
+        runs[name] = repeat_run(runs[CLASSIC], args.data, o, args.peer, threads)
     title = f"{o['preset']} on {args.data.name}. {description['device']}"
     report(runs, runs[CLASSIC].final_loss, title, args.picture)
 

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from torch.nn.functional import cross_entropy
 
 import speedrun
@@ -20,8 +21,9 @@ MICRO = SMALL | {"dim": 32, "heads": 2, "expert-dim": 16, "batch": 8, "eval-batc
 
 def test_the_whole_race(tool, text, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(speedrun, "report", table := Mock(wraps=report))
-    options = flags(MICRO | {"steps": 40, "warmup": 10})
-    tool(speedrun, "--data", text, "--threads", 1, "--picture", tmp_path / "race.png", "--", *options)
+    options = flags(MICRO | {"steps": 40, "warmup": 10, "threads": 1})
+    tool(speedrun, "--data", text, "--threads", 2, "--picture", tmp_path / "race.png", "--", *options)
+    assert torch.get_num_threads() == 1  # the peer had as many as the trainer
     losses = dict(re.findall(r"\n\| ([^|]+)\| 40 +\| [\d,]+ +\| (\d\.\d+) ", capsys.readouterr().out))
     classic, fast, dense, mixtral = map(float, losses.values())
     assert mixtral == pytest.approx(classic, abs=0.1)
