@@ -1,8 +1,4 @@
 // cudaMemcpy and cudaMemset, in their plain, asynchronous and two-dimensional forms.
-#include <string.h>
-
-#include <vector>
-
 #include "internal.h"
 
 using emu::Space;

@@ -1,6 +1,5 @@
 // A stand-in for cuBLASLt's products, with no epilogue but a bias.
 #include <cublasLt.h>
-#include <string.h>
 
 #include <new>
 

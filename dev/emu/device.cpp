@@ -1,11 +1,4 @@
 // The emulated card: its switches, its properties, and the names of errors.
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#include <initializer_list>
-#include <map>
-
 #include "internal.h"
 
 namespace emu {

@@ -1,10 +1,6 @@
 // Reports of faults: the emulator's own, and those that the processor and the sanitizers find.
 #include <signal.h>
 #include <stdarg.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "internal.h"
 
@@ -23,6 +19,11 @@ static int name_length(const char *call) {
     return length;
 }
 
+std::string xyz_text(uint3 index) {
+    return "(" + std::to_string(index.x) + ", " + std::to_string(index.y) + ", " + std::to_string(index.z) +
+           ")";
+}
+
 void print_place() {
     fflush(stdout);
     fputs(current_source ? "simulator: " : "emulator: ", stderr);
@@ -30,10 +31,8 @@ void print_place() {
     int length = name_length(current_work), stem = (int)strcspn(current_work, "<");
     bool shortened = length - stem > LONGEST_TEMPLATE_ARGUMENTS;
     fprintf(stderr, "%.*s%s", shortened ? stem : length, current_work, shortened ? "<...>" : "");
-    if (current_thread >= 0) {
-        fprintf(stderr, ", block (%u, %u, %u), thread (%u, %u, %u)", blockIdx.x, blockIdx.y, blockIdx.z,
-                threadIdx.x, threadIdx.y, threadIdx.z);
-    }
+    if (current_thread >= 0)
+        fprintf(stderr, ", block %s, thread %s", xyz_text(blockIdx).c_str(), xyz_text(threadIdx).c_str());
     std::string source = current_source ? current_source() : "";
     fprintf(stderr, "%s%s: ", source.empty() ? "" : ", at ", source.c_str());
 }

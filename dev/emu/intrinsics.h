@@ -15,9 +15,7 @@ namespace emu {
 
 // warp.cpp
 uint64_t shuffle(unsigned mask, uint64_t value, int source_lane);
-unsigned ballot(unsigned mask, bool vote);
 unsigned match_any(unsigned mask, uint64_t value);
-void sync_warp(unsigned mask);
 
 // The first bytes of `value`, read as a To.
 template <typename To, typename From>
@@ -54,9 +52,8 @@ T exchange(T *address, T value) {
 
 inline void __threadfence() {}
 
-inline void __syncwarp(unsigned mask = ~0u) {
-    emu::sync_warp(mask);
-}
+void __syncwarp(unsigned mask = ~0u);
+unsigned __ballot_sync(unsigned mask, int vote);
 
 // A shuffle works within groups of `width` lanes. A lane whose source is out of reach keeps its own value.
 template <typename T>
@@ -82,16 +79,12 @@ T __shfl_xor_sync(unsigned mask, T value, int bits, int width = 32) {
     return emu::shuffle_value(mask, value, (lane ^ bits) / width <= lane / width ? lane ^ bits : lane);
 }
 
-inline unsigned __ballot_sync(unsigned mask, int vote) {
-    return emu::ballot(mask, vote);
-}
-
 inline int __any_sync(unsigned mask, int vote) {
-    return emu::ballot(mask, vote) != 0;
+    return __ballot_sync(mask, vote) != 0;
 }
 
 inline int __all_sync(unsigned mask, int vote) {
-    return emu::ballot(mask, !vote) == 0;
+    return __ballot_sync(mask, !vote) == 0;
 }
 
 template <typename T>

@@ -1,9 +1,6 @@
 // Kernel launches: their limits, and the check that a result does not depend on the schedule.
 #include "launch.h"
 
-#include <algorithm>
-#include <map>
-
 #include "internal.h"
 
 namespace emu {
@@ -101,11 +98,11 @@ void check_launch(const char *call, const void *kernel, dim3 grid, dim3 block, s
                   size_t static_bytes) {
     current_work = call;
     if (!grid.x || !grid.y || !grid.z || grid.x > 0x7FFFFFFF || grid.y > 65535 || grid.z > 65535) {
-        fault("a grid of (%u, %u, %u) blocks is empty or too large", grid.x, grid.y, grid.z);
+        fault("a grid of %s blocks is empty or too large", xyz_text(grid).c_str());
     }
     double threads = (double)block.x * block.y * block.z;
     if (threads == 0 || threads > MAX_THREADS || block.z > 64) {
-        fault("a block of (%u, %u, %u) threads is empty or too large", block.x, block.y, block.z);
+        fault("a block of %s threads is empty or too large", xyz_text(block).c_str());
     }
     if (shared_bytes > shared_allowance(kernel, static_bytes)) {
         fault("%zu bytes of dynamic shared memory are more than the kernel may have", shared_bytes);

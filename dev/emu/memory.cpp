@@ -3,13 +3,8 @@
 //   | guard | padding | the allocation, aligned to 16 | under 16 bytes of padding | guard |
 //
 // Device pages can be touched only while the queue of work runs, so the host faults on them.
-#include <stdint.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-#include <map>
-#include <vector>
 
 #include "internal.h"
 
@@ -22,10 +17,6 @@ static bool device_open, logging;
 
 // ---------------------------------------------------------------------------------------------------------
 // Pages
-
-static size_t round_up(size_t value, size_t multiple) {
-    return (value + multiple - 1) / multiple * multiple;
-}
 
 // The pages that hold what map_between_guards(bytes) gave at `begin`.
 struct Pages {

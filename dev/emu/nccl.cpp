@@ -9,18 +9,12 @@
 #include <errno.h>
 #include <nccl.h>
 #include <poll.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <map>
 #include <random>
-#include <string>
-#include <vector>
 
 #include "internal.h"
 

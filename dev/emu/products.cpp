@@ -1,10 +1,6 @@
 // Checks a matrix product, and computes it.
 #include "products.h"
 
-#include <string.h>
-
-#include <vector>
-
 namespace emu {
 
 // ---------------------------------------------------------------------------------------------------------

@@ -2,9 +2,6 @@
 #include "ptx_twins.h"
 
 #include <cuda_fp16.h>
-#include <string.h>
-
-#include <vector>
 
 #include "instructions.h"
 #include "internal.h"
@@ -17,10 +14,6 @@ static const uint32_t IN_FLIGHT[4] = {0xFFC1FFC2, 0xFFC3FFC4, 0xFFC5FFC6, 0xFFC7
 static void require_sm_80(const char *instruction) {
     static const int &capability = settings().capability;
     if (capability < 80) fault("%s needs sm_80, and this card is sm_%d", instruction, capability);
-}
-
-static void require_whole_warp(const char *instruction, unsigned lanes) {
-    if (lanes != ~0u) fault("%s needs all 32 lanes, and has only %#x", instruction, lanes);
 }
 
 static void require_shared_row(const char *instruction, const void *row) {

@@ -163,8 +163,8 @@ static void end_thread() {
     live_threads--;
     stop("its end", [&] {
         bool woke = open_gate_if_complete();
-        for (int lane = 0; warp.in_collective && lane < 32; lane++) {
-            if (warp.in_collective >> lane & 1) woke |= run_collective(warp, lane);
+        FOR_LANES(lane, warp.in_collective) {
+            if (warp.in_collective >> lane & 1) woke |= run_collective(warp, (int)lane);
         }
         return woke;
     });

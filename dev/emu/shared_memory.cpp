@@ -1,7 +1,4 @@
 // Shared memory. A block finds all of it poisoned: every byte is 0xFF, so a float is NaN and an int is -1.
-#include <stdint.h>
-#include <string.h>
-
 #include "internal.h"
 
 extern "C" char emu_static_shared_begin[], emu_static_shared_end[];  // from shared.ld
@@ -30,7 +27,7 @@ void shared_memory_prepare_block(size_t dynamic_bytes) {
         if (!window) fault("the host has no memory for a block's shared memory");
         window_end = window + WINDOW_BYTES;
     }
-    dynamic_shared_bytes = (dynamic_bytes + 15) / 16 * 16;
+    dynamic_shared_bytes = round_up(dynamic_bytes, 16);
     dynamic_shared_memory = window_end - dynamic_shared_bytes;
     memset(dynamic_shared_memory, 0xFF, dynamic_shared_bytes);
     poison_static_part();

@@ -4,9 +4,6 @@
 // that hardware may choose, and the one in which a host that forgot to wait sees stale data.
 #include <time.h>
 
-#include <map>
-#include <vector>
-
 #include "internal.h"
 
 namespace emu {

@@ -1,7 +1,6 @@
 // The part of the CUDA runtime that nvcc's own host code calls. Before main, that code registers its PTX, and
 // the host address that stands for each kernel and variable. The rest of the runtime is the emulator's.
 #include <errno.h>
-#include <stdlib.h>
 
 #include "dev/emu/instructions.h"
 #include "dev/emu/sim/decode.h"
