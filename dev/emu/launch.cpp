@@ -13,20 +13,6 @@ static size_t shared_allowance(const void *kernel, size_t static_bytes) {
     return std::min(allowed, shared_memory_limit() - static_bytes);
 }
 
-struct Launch {
-    dim3 grid, block;
-    size_t shared_bytes;
-    std::function<void()> thread_body;
-};
-
-static void run(const Launch &launch, Schedule how, void (*watcher)() = nullptr) {
-    schedule = how;
-    gridDim = launch.grid;
-    blockDim = launch.block;
-    auto body = [](const void *closure) { ((const Launch *)closure)->thread_body(); };
-    run_grid(launch.shared_bytes, body, &launch, watcher);
-}
-
 // ---------------------------------------------------------------------------------------------------------
 // Running both ways
 
@@ -43,44 +29,38 @@ static void note_writer() {
 }
 
 // Runs the kernel twice more, to find the last thread that changes the byte in question.
-[[noreturn]] static void report(const Launch &launch, Schedule how, Difference difference,
-                                const char *cause) {
-    watched.thread = -1;
+[[noreturn]] static void report(const Launch &launch, Schedule how, const char *address, const char *cause) {
+    watched = {address, 0, -1, {}, {}};
     for (Schedule each : {Schedule{}, how}) {
         undo_rewind();
-        watched.address = difference.address;
-        watched.value = *difference.address;
-        run(launch, each, note_writer);
+        watched.value = *address;
+        run_grid(launch, each, note_writer);
     }
     current_thread = watched.thread;
     blockIdx = watched.block_index;
     threadIdx = watched.thread_index;
-    fault("byte %zu of an allocation of %zu depends on %s", difference.offset, difference.allocation_bytes,
-          cause);
+    const Allocation &written = *find_allocation(address, 0);
+    fault("byte %td of an allocation of %zu depends on %s", address - written.begin, written.bytes, cause);
 }
 
 static void run_both_ways(const Launch &launch) {
-    static const struct {
-        Schedule how;
-        const char *cause;
-    } suspects[] = {
+    static const std::pair<Schedule, const char *> suspects[] = {
         {{false, false, true}, "when cp.async lands: a missing async wait, or a missing barrier beside it"},
         {{false, true, false}, "the order of the threads in a block: a missing barrier"},
         {{true, false, false}, "the order of the blocks"},
     };
     const Schedule opposite = {true, true, true};
     undo_begin();
-    run(launch, {});
+    run_grid(launch, {});
     undo_keep_result_and_rewind();
-    run(launch, opposite);
-    Difference difference = undo_compare_with_kept_result();
-    if (!difference.address) return undo_end();
+    run_grid(launch, opposite);
+    const char *difference = undo_compare_with_kept_result();
+    if (!difference) return undo_end();
 
-    for (const auto &suspect : suspects) {  // change one thing at a time, to name the cause
+    for (auto [how, cause] : suspects) {  // change one thing at a time, to name the cause
         undo_rewind();
-        run(launch, suspect.how);
-        Difference found = undo_compare_with_kept_result();
-        if (found.address) report(launch, suspect.how, found, suspect.cause);
+        run_grid(launch, how);
+        if (const char *found = undo_compare_with_kept_result()) report(launch, how, found, cause);
     }
     report(launch, opposite, difference, "the order of the blocks and of their threads");
 }
@@ -118,7 +98,7 @@ void enqueue_kernel(const char *call, const void *kernel, dim3 grid, dim3 block,
         if (settings().order == EMU_BOTH) {
             run_both_ways(launch);
         } else {
-            run(launch, {reverse, reverse, false});
+            run_grid(launch, {reverse, reverse, false});
         }
         check_allocation_edges();
     });

@@ -15,6 +15,12 @@ static auto &allocations = *new std::map<const char *, Allocation>;
 static size_t device_bytes_in_use;
 static bool device_open, logging;
 
+// An allocation that a kernel has written to: its bytes at undo_begin, and after the first run.
+struct Saved {
+    std::string before, kept;
+};
+static std::map<char *, Saved> undo_log;
+
 // ---------------------------------------------------------------------------------------------------------
 // Pages
 
@@ -123,10 +129,9 @@ bool handle_memory_fault(const char *address) {
     if (!device_open) {
         fault("the host touched device memory: byte %td of an allocation of %zu", offset, allocation->bytes);
     }
-    if (!logging || allocation->logged) return false;
-    allocation->logged = true;
-    allocation->before.assign(allocation->begin, allocation->begin + allocation->bytes);
-    allocation->kept = allocation->before;
+    if (!logging || undo_log.count(allocation->begin)) return false;
+    Saved &saved = undo_log[allocation->begin];
+    saved.kept = saved.before.assign(allocation->begin, allocation->bytes);
     protect(*allocation, PROT_READ | PROT_WRITE);
     return true;
 }
@@ -140,35 +145,26 @@ void undo_begin() {
 }
 
 void undo_rewind() {
-    for (auto &[begin, allocation] : allocations) {
-        if (allocation.logged) memcpy(allocation.begin, allocation.before.data(), allocation.bytes);
-    }
+    for (auto &[begin, saved] : undo_log) saved.before.copy(begin, saved.before.size());
 }
 
 void undo_keep_result_and_rewind() {
-    for (auto &[begin, allocation] : allocations) {
-        if (allocation.logged) memcpy(allocation.kept.data(), begin, allocation.bytes);
-    }
+    for (auto &[begin, saved] : undo_log) saved.kept.assign(begin, saved.kept.size());
     undo_rewind();
 }
 
-Difference undo_compare_with_kept_result() {
-    for (auto &[begin, allocation] : allocations) {
-        if (!allocation.logged || memcmp(begin, allocation.kept.data(), allocation.bytes) == 0) continue;
-        size_t offset = 0;
-        while (begin[offset] == allocation.kept[offset]) offset++;
-        return {begin + offset, offset, allocation.bytes};
+const char *undo_compare_with_kept_result() {
+    for (auto &[begin, saved] : undo_log) {
+        if (memcmp(begin, saved.kept.data(), saved.kept.size()) == 0) continue;
+        return std::mismatch(saved.kept.begin(), saved.kept.end(), begin).second;
     }
-    return {};
+    return nullptr;
 }
 
 void undo_end() {
     logging = false;
-    for (auto &[begin, allocation] : allocations) {
-        protect(allocation, PROT_READ | PROT_WRITE);
-        allocation = {allocation.begin, allocation.bytes, allocation.space, allocation.shadow,
-                      allocation.open};
-    }
+    undo_log.clear();
+    for (auto &[begin, allocation] : allocations) protect(allocation, PROT_READ | PROT_WRITE);
 }
 
 // ---------------------------------------------------------------------------------------------------------

@@ -132,15 +132,9 @@ static struct {
     int open_group;
 } copies[MAX_THREADS];
 
-static bool any_copies;
-
 void drop_pending_copies() {
-    if (!any_copies) return;
-    any_copies = false;
-    for (auto &thread : copies) {
-        thread.pending.clear();
-        thread.open_group = 0;
-    }
+    copies[current_thread].pending.clear();
+    copies[current_thread].open_group = 0;
 }
 
 void wait_for_copies(int pending_groups) {
@@ -178,11 +172,9 @@ void cp_async_16(void *shared, const void *global, bool valid) {
     if (valid) memcpy(copy.bytes, global, 16);
     memcpy(shared, schedule.early_copies ? copy.bytes : IN_FLIGHT, 16);
     if (!schedule.early_copies) copies[current_thread].pending.push_back(copy);
-    any_copies = true;
 }
 
 void cp_async_commit() {
     require_sm_80("cp.async");
     copies[current_thread].open_group++;
-    any_copies = true;
 }

@@ -34,8 +34,7 @@ static int warp_count, live_threads;
 static unsigned runnable_warps;
 
 static struct {
-    void (*body)(const void *);
-    const void *closure;
+    const Launch *launch;
     void (*watcher)();
 } kernel;
 
@@ -161,6 +160,7 @@ static void end_thread() {
     Warp &warp = warps[current_thread >> 5];
     warp.live &= ~(1u << current_lane());
     live_threads--;
+    drop_pending_copies();
     stop("its end", [&] {
         bool woke = open_gate_if_complete();
         FOR_LANES(lane, warp.in_collective) {
@@ -172,7 +172,7 @@ static void end_thread() {
 
 static void thread_main() {
     for (;;) {
-        kernel.body(kernel.closure);
+        kernel.launch->thread_body();
         end_thread();  // returns when a later block needs this thread
     }
 }
@@ -198,21 +198,23 @@ void for_each_block(size_t shared_bytes, const std::function<void()> &run) {
     for (size_t turn = 0; turn < blocks; turn++) {
         blockIdx = unflatten(schedule.reverse_blocks ? blocks - 1 - turn : turn, gridDim);
         shared_memory_prepare_block(shared_bytes);
-        drop_pending_copies();
         reset_hopper_state();
         run();
     }
 }
 
-void run_grid(size_t shared_bytes, void (*body)(const void *), const void *closure, void (*watcher)()) {
-    kernel = {body, closure, watcher};
+void run_grid(const Launch &launch, Schedule how, void (*watcher)()) {
+    kernel = {&launch, watcher};
+    schedule = how;
+    gridDim = launch.grid;
+    blockDim = launch.block;
     int thread_count = (int)(blockDim.x * blockDim.y * blockDim.z);
     warp_count = (thread_count + 31) / 32;
     for (int thread = 0; thread < thread_count; thread++) {
         if (!threads[thread].fiber.stack) fiber_create(&threads[thread].fiber, thread_main);
         threads[thread].index = unflatten(thread, blockDim);
     }
-    for_each_block(shared_bytes, [&] { run_block(thread_count); });
+    for_each_block(launch.shared_bytes, [&] { run_block(thread_count); });
 }
 
 }  // namespace emu

@@ -30,10 +30,6 @@ inline int current_lane() {
     return current_thread & 31;
 }
 
-// Calls body(closure) as each thread of gridDim blocks of blockDim threads. If there is a `watcher`, it is
-// called whenever a thread stops running.
-void run_grid(size_t shared_bytes, void (*body)(const void *), const void *closure, void (*watcher)());
-
 // hopper_twins.cpp. A block starts with no mbarriers, and no wgmma under way.
 void reset_hopper_state();
 
