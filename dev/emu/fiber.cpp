@@ -1,7 +1,5 @@
-// The context switch is written by hand because swapcontext makes a system call, and one mma costs 32
-// switches.
-#include "fiber.h"
-
+// Fibers: call stacks that take turns on one thread of the host. The switch is written by hand because
+// swapcontext makes a system call, and one mma costs 32 switches.
 #include <sanitizer/common_interface_defs.h>
 
 #include "internal.h"
@@ -11,13 +9,13 @@
 #pragma weak __sanitizer_finish_switch_fiber
 
 // emu_swap_stacks pushes the callee-saved registers, exchanges the stack pointer and pops the other fiber's.
-// A new fiber returns from it into emu_fiber_start, which ends a debugger's backtrace and calls the function
-// in one saved register with the argument in another.
+// A new fiber returns from it into emu_fiber_start, which ends a debugger's backtrace and calls
+// emu_fiber_main.
 extern "C" void emu_swap_stacks(void **save, void *resume);
 extern "C" void emu_fiber_start();
 
 #if defined(__x86_64__)
-enum { FRAME_WORDS = 7, FUNCTION_WORD = 5, ARGUMENT_WORD = 4, RETURN_WORD = 6 };
+enum { FRAME_WORDS = 7, RETURN_WORD = 6 };
 asm(R"(
     .pushsection .text
     .globl emu_swap_stacks, emu_fiber_start
@@ -34,13 +32,12 @@ emu_swap_stacks:
 emu_fiber_start:
     .cfi_startproc
     .cfi_undefined rip
-    mov %r12, %rdi
-    call *%rbx
+    call emu_fiber_main
     .cfi_endproc
     .popsection
 )");
 #elif defined(__aarch64__)
-enum { FRAME_WORDS = 20, FUNCTION_WORD = 0, ARGUMENT_WORD = 1, RETURN_WORD = 11 };
+enum { FRAME_WORDS = 20, RETURN_WORD = 11 };
 asm(R"(
     .pushsection .text
     .globl emu_swap_stacks, emu_fiber_start
@@ -69,8 +66,7 @@ emu_swap_stacks:
 emu_fiber_start:
     .cfi_startproc
     .cfi_undefined x30
-    mov x0, x20
-    blr x19
+    bl emu_fiber_main
     .cfi_endproc
     .popsection
 )");
@@ -89,22 +85,19 @@ static void tell_sanitizer_of_arrival(void *fake_stack) {
     __sanitizer_finish_switch_fiber(fake_stack, &departed->stack, &departed->stack_bytes);
 }
 
-static void begin(void (*entry)()) {
+extern "C" void emu_fiber_main() {
     tell_sanitizer_of_arrival(nullptr);
-    entry();
+    thread_main();
 }
 
-void fiber_create(Fiber *fiber, void (*entry)()) {
+Fiber fiber_create() {
     static size_t created;
     char *stack = map_between_guards(STACK_BYTES);
     if (!stack) fault("the host has no memory for a thread's stack");
-    size_t stagger =
-        created++ % 32 * 1152;  // or the tops of all stacks would compete for the same cache sets
+    size_t stagger = created++ % 32 * 1152;  // or all stacks' tops would compete for the same cache sets
     void **frame = (void **)(stack + STACK_BYTES - stagger) - FRAME_WORDS;
-    frame[FUNCTION_WORD] = (void *)begin;
-    frame[ARGUMENT_WORD] = (void *)entry;
     frame[RETURN_WORD] = (void *)emu_fiber_start;
-    *fiber = {frame, stack, STACK_BYTES};
+    return {frame, stack, STACK_BYTES};
 }
 
 __attribute__((noinline)) static void switch_under_sanitizer(Fiber *from, Fiber *to) {

@@ -1,6 +1,5 @@
 #include "scheduler.h"
 
-#include "fiber.h"
 #include "internal.h"
 
 uint3 threadIdx, blockIdx;
@@ -170,7 +169,7 @@ static void end_thread() {
     });
 }
 
-static void thread_main() {
+void thread_main() {
     for (;;) {
         kernel.launch->thread_body();
         end_thread();  // returns when a later block needs this thread
@@ -211,7 +210,7 @@ void run_grid(const Launch &launch, Schedule how, void (*watcher)()) {
     int thread_count = (int)(blockDim.x * blockDim.y * blockDim.z);
     warp_count = (thread_count + 31) / 32;
     for (int thread = 0; thread < thread_count; thread++) {
-        if (!threads[thread].fiber.stack) fiber_create(&threads[thread].fiber, thread_main);
+        if (!threads[thread].fiber.stack) threads[thread].fiber = fiber_create();
         threads[thread].index = unflatten(thread, blockDim);
     }
     for_each_block(launch.shared_bytes, [&] { run_block(thread_count); });
