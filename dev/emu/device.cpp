@@ -162,28 +162,23 @@ cudaError_t cudaPeekAtLastError() {
     return cudaSuccess;
 }
 
-struct ErrorText {
+static const struct ErrorText {
     cudaError_t error;
     const char *name, *meaning;
+} ERRORS[] = {
+    {cudaSuccess, "cudaSuccess", "no error"},
+    {cudaErrorInvalidValue, "cudaErrorInvalidValue", "invalid argument"},
+    {cudaErrorMemoryAllocation, "cudaErrorMemoryAllocation", "out of memory"},
+    {cudaErrorInsufficientDriver, "cudaErrorInsufficientDriver", "no driver"},
+    {cudaErrorNoDevice, "cudaErrorNoDevice", "no device"},
+    {cudaErrorInvalidDevice, "cudaErrorInvalidDevice", "invalid device ordinal"},
+    {cudaErrorInvalidResourceHandle, "cudaErrorInvalidResourceHandle", "invalid resource handle"},
+    {cudaErrorNotReady, "cudaErrorNotReady", "device not ready"},
+    {cudaErrorUnknown, "cudaErrorUnknown", "unknown error"},  // and any that is not above
 };
 
-#define ERROR(name, meaning) \
-    { name, #name, meaning }
-static ErrorText text_of(cudaError_t error) {
-    static const ErrorText TEXTS[] = {
-        ERROR(cudaSuccess, "no error"),
-        ERROR(cudaErrorInvalidValue, "invalid argument"),
-        ERROR(cudaErrorMemoryAllocation, "out of memory"),
-        ERROR(cudaErrorInsufficientDriver, "no driver"),
-        ERROR(cudaErrorNoDevice, "no device"),
-        ERROR(cudaErrorInvalidDevice, "invalid device ordinal"),
-        ERROR(cudaErrorInvalidResourceHandle, "invalid resource handle"),
-        ERROR(cudaErrorNotReady, "device not ready"),
-    };
-    for (const ErrorText &text : TEXTS) {
-        if (text.error == error) return text;
-    }
-    return ERROR(cudaErrorUnknown, "unknown error");
+static const ErrorText &text_of(cudaError_t error) {
+    return *std::find_if(ERRORS, std::end(ERRORS) - 1, [=](auto &text) { return text.error == error; });
 }
 
 const char *cudaGetErrorName(cudaError_t error) {

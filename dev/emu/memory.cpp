@@ -24,21 +24,15 @@ static std::map<char *, Saved> undo_log;
 // ---------------------------------------------------------------------------------------------------------
 // Pages
 
-// The pages that hold what map_between_guards(bytes) gave at `begin`.
-struct Pages {
-    char *begin;
-    size_t bytes;
-};
-
-static Pages pages_of(const Allocation &allocation) {
+// The first of the pages that hold what map_between_guards(bytes) gave at `begin`, and their size.
+static std::pair<char *, size_t> pages_of(const Allocation &allocation) {
     size_t bytes = round_up(allocation.bytes, getpagesize());
     return {allocation.begin + round_up(allocation.bytes, 16) - bytes, bytes};
 }
 
 static void protect(const Allocation &allocation, int access) {
-    Pages pages = pages_of(allocation);
-    if (mprotect(pages.begin, pages.bytes, access) != 0)
-        fault("cannot change the protection of device memory");
+    auto [pages, size] = pages_of(allocation);
+    if (mprotect(pages, size, access) != 0) fault("cannot change the protection of device memory");
 }
 
 char *map_between_guards(size_t bytes) {
@@ -74,8 +68,7 @@ void open_allocation(const void *pointer) {
 // ---------------------------------------------------------------------------------------------------------
 // Checks
 
-// Registered host memory has no guards, so another allocation may lie within the margin of the one that holds
-// it.
+// Registered host memory has no guards, so a pointer into it may be within the margin of another allocation.
 Allocation *find_allocation(const void *pointer, size_t margin) {
     for (size_t reach : {(size_t)0, margin}) {
         auto next = allocations.upper_bound((const char *)pointer + reach);
@@ -101,19 +94,19 @@ void require_device_range(const char *what, const void *pointer, size_t bytes) {
     }
 }
 
+static void check_padding(const Allocation &allocation, const char *from, const char *to) {
+    const char *written = std::find_if(from, to, [](uint8_t byte) { return byte != 0xFF; });
+    if (written == to) return;
+    fault("overrun: byte %td of an allocation of %zu was written", written - allocation.begin,
+          allocation.bytes);
+}
+
 // A stray write beside an allocation lands in its padding, where no guard can catch it.
 void check_allocation_edges() {
     for (auto &[begin, allocation] : allocations) {
-        Pages pages = pages_of(allocation);
-        auto check = [&allocation = allocation](const char *from, const char *to) {
-            for (; from < to; from++) {
-                if ((uint8_t)*from == 0xFF) continue;
-                fault("overrun: byte %td of an allocation of %zu was written", from - allocation.begin,
-                      allocation.bytes);
-            }
-        };
-        check(begin - pages.begin > 16 ? begin - 16 : pages.begin, begin);
-        check(begin + allocation.bytes, pages.begin + pages.bytes);
+        auto [pages, size] = pages_of(allocation);
+        check_padding(allocation, std::max<const char *>(begin - 16, pages), begin);
+        check_padding(allocation, begin + allocation.bytes, pages + size);
     }
 }
 
@@ -177,9 +170,9 @@ static size_t free_device_bytes() {
 char *map_allocation(size_t bytes, Space space) {
     Allocation allocation = {map_between_guards(bytes), bytes, space};
     if (!allocation.begin) return nullptr;
-    Pages pages = pages_of(allocation);
-    madvise(pages.begin, pages.bytes, MADV_HUGEPAGE);  // a hint: large pages are quicker to fill and protect
-    memset(pages.begin, 0xFF, pages.bytes);
+    auto [pages, size] = pages_of(allocation);
+    madvise(pages, size, MADV_HUGEPAGE);  // a hint: large pages are quicker to fill and protect
+    memset(pages, 0xFF, size);
     if (space == Space::DEVICE) {
         protect(allocation, PROT_NONE);
         device_bytes_in_use += bytes;
@@ -209,9 +202,8 @@ static cudaError_t release(const char *caller, void *pointer, Space space) {
     if (!allocation || allocation->begin != pointer || allocation->space != space) {
         fault("%s: %p is not the start of a live allocation of that kind", caller, pointer);
     }
-    Pages pages = pages_of(*allocation);
-    if (mmap(pages.begin, pages.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) ==
-        MAP_FAILED) {
+    auto [pages, size] = pages_of(*allocation);
+    if (mmap(pages, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) {
         fault("%s: cannot give the pages back", caller);
     }
     if (space == Space::DEVICE) device_bytes_in_use -= allocation->bytes;

@@ -2,7 +2,8 @@
 //
 // All streams feed one queue, which runs only when the host waits for something. That is one of the orders
 // that hardware may choose, and the one in which a host that forgot to wait sees stale data.
-#include <time.h>
+#include <chrono>
+#include <optional>
 
 #include "internal.h"
 
@@ -23,7 +24,7 @@ struct CUstream_st {};
 
 struct CUevent_st {
     bool timed;
-    double milliseconds = -1;     // negative until the queue reaches it
+    std::optional<std::chrono::steady_clock::time_point> time = {};  // once the queue has reached it
     emu::Progress progress = {};  // not empty if it was last recorded in a capture
 };
 
@@ -31,9 +32,7 @@ struct CUgraph_st {
     std::vector<emu::Work> work;
 };
 
-struct CUgraphExec_st {
-    std::vector<emu::Work> work;
-};
+struct CUgraphExec_st : CUgraph_st {};
 
 namespace emu {
 
@@ -137,17 +136,13 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-    event->milliseconds = -1;
+    event->time.reset();
     event->progress.clear();
     if (capture.streams.count(stream)) {
         event->progress = capture.streams[stream];
         return cudaSuccess;
     }
-    emu::enqueue("cudaEventRecord", stream, [event] {
-        timespec now;
-        clock_gettime(CLOCK_MONOTONIC, &now);
-        event->milliseconds = 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
-    });
+    emu::enqueue("cudaEventRecord", stream, [event] { event->time = std::chrono::steady_clock::now(); });
     return cudaSuccess;
 }
 
@@ -173,8 +168,8 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) {
     if (!start->timed || !end->timed) return cudaErrorInvalidResourceHandle;
-    if (start->milliseconds < 0 || end->milliseconds < 0) return cudaErrorNotReady;
-    *ms = (float)(end->milliseconds - start->milliseconds);
+    if (!start->time || !end->time) return cudaErrorNotReady;
+    *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
     return cudaSuccess;
 }
 
@@ -208,7 +203,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph) {
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph, unsigned long long) {
-    *pGraphExec = new CUgraphExec_st{graph->work};
+    *pGraphExec = new CUgraphExec_st{*graph};
     return cudaSuccess;
 }
 
