@@ -30,12 +30,6 @@ cublasStatus_t set(T *field, const void *value, size_t bytes) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
-template <typename Opaque>
-cublasStatus_t destroy(Opaque *descriptor) {
-    delete descriptor;
-    return CUBLAS_STATUS_SUCCESS;
-}
-
 }  // namespace
 
 struct cublasLtContext {};
@@ -66,10 +60,10 @@ cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t matLayou
 
 cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t matLayout,
                                                 cublasLtMatrixLayoutAttribute_t attr, const void *buf,
-                                                size_t sizeInBytes) {
+                                                size_t bytes) {
     Layout *layout = (Layout *)matLayout;
-    if (attr == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT) return set(&layout->count, buf, sizeInBytes);
-    if (attr == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET) return set(&layout->stride, buf, sizeInBytes);
+    if (attr == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT) return set(&layout->count, buf, bytes);
+    if (attr == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET) return set(&layout->stride, buf, bytes);
     return CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
@@ -85,12 +79,12 @@ cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t matmulDesc, 
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
                                               cublasLtMatmulDescAttributes_t attr, const void *buf,
-                                              size_t sizeInBytes) {
+                                              size_t bytes) {
     Operation *operation = (Operation *)matmulDesc;
-    if (attr == CUBLASLT_MATMUL_DESC_TRANSA) return set(&operation->transpose_a, buf, sizeInBytes);
-    if (attr == CUBLASLT_MATMUL_DESC_TRANSB) return set(&operation->transpose_b, buf, sizeInBytes);
-    if (attr == CUBLASLT_MATMUL_DESC_EPILOGUE) return set(&operation->epilogue, buf, sizeInBytes);
-    if (attr == CUBLASLT_MATMUL_DESC_BIAS_POINTER) return set(&operation->bias, buf, sizeInBytes);
+    if (attr == CUBLASLT_MATMUL_DESC_TRANSA) return set(&operation->transpose_a, buf, bytes);
+    if (attr == CUBLASLT_MATMUL_DESC_TRANSB) return set(&operation->transpose_b, buf, bytes);
+    if (attr == CUBLASLT_MATMUL_DESC_EPILOGUE) return set(&operation->epilogue, buf, bytes);
+    if (attr == CUBLASLT_MATMUL_DESC_BIAS_POINTER) return set(&operation->bias, buf, bytes);
     return CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
@@ -101,22 +95,12 @@ cublasStatus_t cublasLtMatmulPreferenceInit_internal(cublasLtMatmulPreference_t 
 
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t pref,
                                                     cublasLtMatmulPreferenceAttributes_t attr,
-                                                    const void *buf, size_t sizeInBytes) {
-    Preference *preference = (Preference *)pref;
-    switch (attr) {
-    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES:
-        return set(&preference->workspace_bytes, buf, sizeInBytes);
-    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK:
-        return set(&preference->reductions, buf, sizeInBytes);
-    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES:
-    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES:
-    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES:
-    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES:
-        return set(&preference->alignment[attr - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES], buf,
-                   sizeInBytes);
-    default:
-        return CUBLAS_STATUS_NOT_SUPPORTED;
-    }
+                                                    const void *buf, size_t bytes) {
+    Preference *promised = (Preference *)pref;
+    if (attr == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) return set(&promised->workspace_bytes, buf, bytes);
+    if (attr == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) return set(&promised->reductions, buf, bytes);
+    unsigned matrix = attr - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES;  // those of B, C and D follow
+    return matrix < 4 ? set(&promised->alignment[matrix], buf, bytes) : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
 // The one algorithm takes all that the caller promised, and holds the product to it.
@@ -124,7 +108,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
                                               cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
                                               cublasLtMatmulPreference_t preference, int,
-                                              cublasLtMatmulHeuristicResult_t heuristicResultsArray[],
+                                              cublasLtMatmulHeuristicResult_t results[],
                                               int *returnAlgoCount) {
     const Preference &promised = *(Preference *)preference;
     if (strict_blas && promised.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) {
@@ -135,9 +119,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
     if (!has_product(type(Adesc), type(Bdesc), type(Ddesc)) || type(Cdesc) != type(Ddesc)) {
         return CUBLAS_STATUS_NOT_SUPPORTED;
     }
-    heuristicResultsArray[0] = {};
-    heuristicResultsArray[0].workspaceSize = promised.workspace_bytes;
-    new (&heuristicResultsArray[0].algo) Preference(promised);
+    results[0] = {};
+    results[0].workspaceSize = promised.workspace_bytes;
+    new (&results[0].algo) Preference(promised);
     *returnAlgoCount = 1;
     return CUBLAS_STATUS_SUCCESS;
 }
@@ -146,7 +130,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
                               const void *A, cublasLtMatrixLayout_t Adesc, const void *B,
                               cublasLtMatrixLayout_t Bdesc, const void *beta, const void *C,
                               cublasLtMatrixLayout_t Cdesc, void *D, cublasLtMatrixLayout_t Ddesc,
-                              const cublasLtMatmulAlgo_t *algo, void *workspace, size_t workspaceSizeInBytes,
+                              const cublasLtMatmulAlgo_t *algo, void *workspace, size_t workspace_bytes,
                               cudaStream_t stream) {
     if (!algo && strict_blas) fault("cublasLtMatmul: no algorithm was given");
     const Operation &operation = *(Operation *)computeDesc;
@@ -161,11 +145,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
                        read_scale(alpha, operation.compute),
                        read_scale(beta, operation.compute),
                        biased ? operation.bias : nullptr};
-    if (workspaceSizeInBytes < promised.workspace_bytes || (strict_blas && (uintptr_t)workspace % 256)) {
+    if (workspace_bytes < promised.workspace_bytes || (strict_blas && (uintptr_t)workspace % 256)) {
         fault("cublasLtMatmul: the workspace is smaller than promised, or not aligned to 256");
     }
-    if (workspaceSizeInBytes)
-        require_device_range("cublasLtMatmul's workspace", workspace, workspaceSizeInBytes);
+    if (workspace_bytes) require_device_range("cublasLtMatmul's workspace", workspace, workspace_bytes);
     enqueue_product("cublasLtMatmul", product, stream);
     int i = 0;
     for (const Matrix &matrix : {product.a, product.b, product.c, product.d}) {
@@ -194,13 +177,16 @@ cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *pref) 
 }
 
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t matLayout) {
-    return destroy(matLayout);
+    delete matLayout;
+    return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmulDesc) {
-    return destroy(matmulDesc);
+    delete matmulDesc;
+    return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t pref) {
-    return destroy(pref);
+    delete pref;
+    return CUBLAS_STATUS_SUCCESS;
 }

@@ -38,21 +38,13 @@ static void multiply_tile(const Product &p, const Column *a, const Column *b, in
     }
 }
 
-static void multiply_one(const Product &p) {
+static void multiply(const Product &p) {
     std::vector<Column> a = pack(p.a), b = pack({p.b.data, p.b.layout, !p.b.transposed});
     int64_t depth = p.a.columns();
     for (int64_t column = 0; column < p.d.columns(); column += TILE) {
         for (int64_t row = 0; row < p.d.rows(); row += TILE) {
             multiply_tile(p, &a[row / TILE * depth], &b[column / TILE * depth], row, column);
         }
-    }
-}
-
-static void multiply(const char *name, const Product &p) {
-    size_t read = p.a.bytes() + p.b.bytes() + (p.beta != 0 ? p.c.bytes() : 0);
-    if (on_library_call) on_library_call(name, read, p.d.bytes());
-    for (int i = 0; i < p.d.layout.count; i++) {
-        multiply_one({p.a.number(i), p.b.number(i), p.c.number(i), p.d.number(i), p.alpha, p.beta, p.bias});
     }
 }
 
@@ -103,7 +95,12 @@ void enqueue_product(const char *name, const Product &p, cudaStream_t stream) {
     }
     if (overlap(p.d, p.a) || overlap(p.d, p.b)) fault("%s: D is also a factor", name);
     if (p.bias) require_device_range("the bias", p.bias, p.d.rows() * element_bytes(p.d.layout));
-    enqueue(name, stream, [=] { multiply(name, p); });
+    enqueue(name, stream, [=] {
+        size_t read = p.a.bytes() + p.b.bytes() + (p.beta != 0 ? p.c.bytes() : 0);
+        if (on_library_call) on_library_call(name, read, p.d.bytes());
+        for (int i = 0; i < p.d.layout.count; i++)
+            multiply({p.a.number(i), p.b.number(i), p.c.number(i), p.d.number(i), p.alpha, p.beta, p.bias});
+    });
 }
 
 }  // namespace emu

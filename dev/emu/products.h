@@ -60,8 +60,7 @@ struct Product {
     const void *bias = nullptr;  // one for each row of d, in its type
 };
 
-bool has_product(cudaDataType a, cudaDataType b,
-                 cudaDataType d);  // whether the library has one of these types
+bool has_product(cudaDataType a, cudaDataType b, cudaDataType d);  // whether the library has these types
 float read_scale(const void *scale, cublasComputeType_t compute);  // alpha or beta
 void enqueue_product(const char *name, const Product &product, cudaStream_t stream);
 
