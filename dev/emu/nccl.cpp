@@ -15,6 +15,7 @@
 
 #include <array>
 #include <random>
+#include <sstream>
 
 #include "internal.h"
 
@@ -29,11 +30,8 @@ struct ncclComm {
 namespace {
 
 enum Kind { SEND, RECEIVE, ALL_REDUCE, ALL_GATHER, BROADCAST, SPLIT, DESTROY };
-
-// What both sides must agree on.
-struct Signature {
-    int64_t kind, communicator, type, root, count;
-};
+const char *const NAMES[] = {"ncclSend",      "ncclRecv",      "ncclAllReduce",  "ncclAllGather",
+                             "ncclBroadcast", "ncclCommSplit", "ncclCommDestroy"};
 
 struct Call {
     Kind kind;
@@ -149,44 +147,33 @@ std::vector<int> peers_of(const Call &call) {
     return call.kind <= RECEIVE ? std::vector<int>{call.comm.members[call.peer]} : call.comm.members;
 }
 
-// The calls that concern each peer, as this side makes them or, `mirrored`, as that side should. Sends and
-// receives each keep their own order, and a send need not come before or after a receive.
+// A line for each call that concerns a peer, as this side makes it or, `mirrored`, as that side should. Sends
+// and receives each keep their own order, and a send need not come before or after a receive.
 Mail list_calls(const std::vector<Call> &calls, bool mirrored) {
     Mail lists;
     for (Kind section : {SEND, RECEIVE, ALL_REDUCE}) {
         for (const Call &call : calls) {
             Kind kind = mirrored && call.kind <= RECEIVE ? (Kind)(SEND + RECEIVE - call.kind) : call.kind;
             if (std::min(kind, ALL_REDUCE) != section) continue;
-            Signature signature = {kind, call.comm.number, call.type, kind == BROADCAST ? call.peer : 0,
-                                   (int64_t)call.count};
-            for (int peer : peers_of(call)) lists[peer] += bytes_at(&signature, sizeof signature);
+            char line[200];
+            snprintf(line, sizeof line, "%s (count %zu, type %d, root %d, communicator %d)\n", NAMES[kind],
+                     call.count, call.type, kind == BROADCAST ? call.peer : 0, call.comm.number);
+            for (int peer : peers_of(call)) lists[peer] += line;
         }
     }
+    for (auto &[peer, list] : lists) list += "the end of the group";
     return lists;
 }
 
-std::string describe(const std::string &list, size_t at) {
-    static const char *const names[] = {"ncclSend",      "ncclRecv",      "ncclAllReduce",  "ncclAllGather",
-                                        "ncclBroadcast", "ncclCommSplit", "ncclCommDestroy"};
-    if (at >= list.size()) return "the end of the group";
-    Signature s;
-    memcpy(&s, &list[at], sizeof s);
-    char text[200];
-    snprintf(text, sizeof text, "%s (count %ld, type %ld, root %ld, communicator %ld)", names[s.kind],
-             s.count, s.type, s.root, s.communicator);
-    return text;
-}
-
 void require_matching_calls(const std::vector<Call> &calls) {
-    Mail theirs = swap_mail(list_calls(calls, false));
-    for (const auto &[peer, expected] : list_calls(calls, true)) {
-        const std::string &found = theirs[peer];
-        if (found == expected) continue;
-        size_t at =
-            std::mismatch(found.begin(), found.end(), expected.begin(), expected.end()).first - found.begin();
-        at -= at % sizeof(Signature);
-        fault("mismatch with rank %d: expected %s there, found %s", peer, describe(expected, at).c_str(),
-              describe(found, at).c_str());
+    Mail replies = swap_mail(list_calls(calls, false));
+    for (const auto &[peer, list] : list_calls(calls, true)) {
+        std::istringstream ours(list), theirs(replies[peer]);
+        for (std::string expected, found; getline(ours, expected) && getline(theirs, found);) {
+            if (found == expected) continue;
+            fault("mismatch with rank %d: expected %s there, found %s", peer, expected.c_str(),
+                  found.c_str());
+        }
     }
 }
 
@@ -227,8 +214,9 @@ void run_group(std::vector<Call> calls) {
     for (const Call &call : calls) deliver(call, next);
 }
 
-ncclResult_t submit(const char *name, Kind kind, ncclComm_t comm, const void *from, void *to, size_t count,
-                    ncclDataType_t type, int peer, cudaStream_t stream) {
+ncclResult_t submit(Kind kind, ncclComm_t comm, const void *from, void *to, size_t count, ncclDataType_t type,
+                    int peer, cudaStream_t stream) {
+    const char *name = NAMES[kind];
     if (!comm || peer < 0 || peer >= (int)comm->members.size()) return ncclInvalidArgument;
     if (kind <= RECEIVE && group_depth == 0) fault("%s is outside a group, where it may wait for ever", name);
     if (!group.empty() && stream != group_stream) fault("%s: the stand-in takes one stream a group", name);
@@ -328,28 +316,28 @@ ncclResult_t ncclGroupEnd() {
 
 ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
-    return submit("ncclSend", SEND, comm, sendbuff, nullptr, count, datatype, peer, stream);
+    return submit(SEND, comm, sendbuff, nullptr, count, datatype, peer, stream);
 }
 
 ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
-    return submit("ncclRecv", RECEIVE, comm, nullptr, recvbuff, count, datatype, peer, stream);
+    return submit(RECEIVE, comm, nullptr, recvbuff, count, datatype, peer, stream);
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
     if (op != ncclSum || datatype == ncclInt8) fault("ncclAllReduce: the stand-in only sums floats");
-    return submit("ncclAllReduce", ALL_REDUCE, comm, sendbuff, recvbuff, count, datatype, 0, stream);
+    return submit(ALL_REDUCE, comm, sendbuff, recvbuff, count, datatype, 0, stream);
 }
 
 ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
                            ncclComm_t comm, cudaStream_t stream) {
-    return submit("ncclAllGather", ALL_GATHER, comm, sendbuff, recvbuff, sendcount, datatype, 0, stream);
+    return submit(ALL_GATHER, comm, sendbuff, recvbuff, sendcount, datatype, 0, stream);
 }
 
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            int root, ncclComm_t comm, cudaStream_t stream) {
-    return submit("ncclBroadcast", BROADCAST, comm, sendbuff, recvbuff, count, datatype, root, stream);
+    return submit(BROADCAST, comm, sendbuff, recvbuff, count, datatype, root, stream);
 }
 
 #endif
