@@ -17,8 +17,7 @@ struct Registry {
     std::map<const void *, Kernel> kernels;
     std::map<const void *, Variable> variables;
     std::map<void **, Variable> managed;  // by the pointer through which the host reaches each
-    vector<std::tuple<dim3, dim3, size_t, cudaStream_t>>
-        configurations;  // between <<<...>>> and the launch that follows
+    vector<std::tuple<dim3, dim3, size_t, cudaStream_t>> configurations;  // from <<<...>>> to its launch
 };
 
 // It is filled before this file's constructors have run.

@@ -61,8 +61,7 @@ void require_defined(const Warp &warp, unsigned lanes, int value, int bits, cons
         become(warp, lane);
         fault(
             "this thread %s a value that depends on a shuffle from an absent lane, at %s: the block lacks "
-            "that "
-            "lane, or it has returned, or the mask leaves it out",
+            "that lane, or it has returned, or the mask leaves it out",
             use, source_text(state.shuffles[lane]).c_str());
     }
 }
