@@ -86,7 +86,7 @@ static void require_equal(const char *path, const Options *first, const char *wh
 // Reads only the header, so that a wrong file is refused before any model has run.
 static void require_comparable(const char *path, const Session *s) {
     Session other = {.o = options_for(path, &s->o)};
-    TensorFile file = checkpoint_open(path, &other.o, &other.tokenizer, &other.position);
+    checkpoint_open(&other, path);
     require_equal(path, &s->o, "layers", other.o.layers, s->o.layers);
     require_equal(path, &s->o, "experts", other.o.experts, s->o.experts);
     require_equal(path, &s->o, "dense layers", first_moe_layer(&other.o), first_moe_layer(&s->o));
@@ -94,17 +94,15 @@ static void require_comparable(const char *path, const Session *s) {
     if (!tokenizers_agree(&other.tokenizer, &s->tokenizer)) {
         fail("%s: cannot be compared with %s: it has another tokenizer", path, s->o.checkpoint);
     }
-    tensors_close(&file);
     session_close(&other);
 }
 
 // Runs another checkpoint, and fills in a match for each layer. Returns its step.
 static long compare(const char *path, const Session *s, const Survey *survey, Picks ours, Match *matches) {
     Session other = {.backend = s->backend, .o = options_for(path, &s->o)};
-    TensorFile file = {0};
-    session_open(&other, &file);
-    long step = strtol(tensors_metadata(&file, "step"), NULL, 10);
-    session_load(&other, &file);
+    session_open(&other);
+    long step = strtol(tensors_metadata(&other.checkpoint, "step"), NULL, 10);
+    session_load(&other);
     Picks theirs = record_picks(&other, survey);
     for (int l = 0; l < survey->layers; l++) matches[l] = match_layer(ours, theirs, survey, s->o.experts, l);
     picks_free(theirs);

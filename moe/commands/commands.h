@@ -2,6 +2,7 @@
 #pragma once
 
 #include "moe/run/census.h"
+#include "moe/run/checkpoint.h"
 #include "moe/run/prompt.h"
 #include "moe/run/run_folder.h"
 

@@ -7,7 +7,6 @@
 #include "moe/base/util.h"
 #include "moe/commands/commands.h"
 #include "moe/files/json.h"
-#include "moe/run/windows.h"
 
 // Two runs with the same hash are scored on the same tokens, in the same order.
 static void print_validation(const Session *s) {

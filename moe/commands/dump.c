@@ -7,7 +7,6 @@
 #include "moe/base/portions.h"
 #include "moe/base/util.h"
 #include "moe/commands/commands.h"
-#include "moe/run/run_folder.h"
 
 // The file's first tensors. The rest come from the model.
 enum { INPUTS, TARGETS, LOSS };

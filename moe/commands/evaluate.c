@@ -4,7 +4,6 @@
 
 #include "moe/base/util.h"
 #include "moe/commands/commands.h"
-#include "moe/run/windows.h"
 
 // Sums over the target tokens so far.
 enum { NATS, BYTES, TOKENS, SUMS };

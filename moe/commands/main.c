@@ -20,7 +20,8 @@ static void hold_closed_streams(void) {
 
 int moe_main(const Backend *backend, int argc, char **argv) {
     static void (*const commands[])(Session *) = {
-        [EVAL] = evaluate, [SAMPLE] = sample, [DUMP] = dump, [INSPECT] = inspect, [DESCRIBE] = describe};
+        [TRAIN] = train, [EVAL] = evaluate,   [SAMPLE] = sample,
+        [DUMP] = dump,   [INSPECT] = inspect, [DESCRIBE] = describe};
     hold_closed_streams();
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
     signal(SIGXFSZ, SIG_IGN);  // a file size limit is then a write error like any other
@@ -37,15 +38,9 @@ int moe_main(const Backend *backend, int argc, char **argv) {
     Command command = s.o.command;
     s.is_dry = command == DESCRIBE;
     if (s.is_dry) s.o.command = TRAIN;
-    if (command == TRAIN) {
-        train(&s);  // it opens the session itself, around taking its folder
-    } else {
-        TensorFile checkpoint = {0};
-        session_open(&s, &checkpoint);
-        if (!s.is_dry) session_load(&s, &checkpoint);
-        tensors_close(&checkpoint);
-        commands[command](&s);
-    }
+    if (command != TRAIN) session_open(&s);  // train must first take its folder
+    if (command != TRAIN && !s.is_dry) session_load(&s);
+    commands[command](&s);
     if (fflush(stdout) != 0 || ferror(stdout)) fail("cannot write to standard output: %s", strerror(errno));
     session_close(&s);
     ranks_leave();

@@ -8,7 +8,6 @@
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
 #include "moe/commands/commands.h"
-#include "moe/run/prompt.h"
 
 typedef struct {
     double weight;

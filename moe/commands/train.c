@@ -163,11 +163,10 @@ void train(Session *s) {
     double start = seconds_now();
     Run run = {0};
     if (o->resume && is_lead()) run.folder = run_reopen(o->resume);
-    TensorFile checkpoint = {0};
-    session_open(s, &checkpoint);
+    session_open(s);
     Tokens prompt = prompt_tokens(s);
     double load_start = seconds_now();
-    session_load(s, &checkpoint);
+    session_load(s);
     stop_catch_signals();
     if (is_lead() && o->resume) run_rewind(&run.folder, s->position.step);
     if (is_lead() && !o->resume) run.folder = run_create(o->out);

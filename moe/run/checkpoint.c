@@ -18,14 +18,14 @@ enum { FORMAT_VERSION = 2 };
 
 static const TensorKind parts[] = {PARAM, ADAM_M, ADAM_V};
 
-// How many of those a parameter has.
-static int parts_of(const Param *param) {
-    return param->muon ? 2 : 3;
+// How many of those a parameter has in a file.
+static int parts_of(const Param *param, Contents contents) {
+    return contents == WEIGHTS_ONLY ? 1 : param->muon ? 2 : 3;
 }
 
 // At step 0 the moments are all zero, as a new model's are, so they are neither written nor needed.
-static int parts_kept(const RunState *state, const Param *param) {
-    return state->position->step > 0 && !state->weights_only ? parts_of(param) : 1;
+static int parts_kept(const Session *s, const Param *param, Contents contents) {
+    return s->position.step > 0 ? parts_of(param, contents) : 1;
 }
 
 typedef struct {
@@ -37,6 +37,10 @@ static Name name_of(int part, const Param *param) {
     Name name;
     snprintf(name.text, sizeof name.text, "%s.%s", prefixes[part], param->name);
     return name;
+}
+
+static bool has_prefix(const char *name, const char *prefix) {
+    return strncmp(name, prefix, strlen(prefix)) == 0;
 }
 
 // Several times quicker than hash_bytes, since it takes eight bytes at a time.
@@ -122,7 +126,7 @@ static void check_tensors(const TensorFile *file, const Options *o, bool needs_m
     Params params = params_list(o);
     bool *known = allocate(file->tensor_count, sizeof(bool));
     for (int i = 0; i < params.count; i++) {
-        for (int part = 0; part < parts_of(&params.list[i]); part++) {
+        for (int part = 0; part < parts_of(&params.list[i], WITH_OPTIMIZER); part++) {
             Name name = name_of(part, &params.list[i]);
             if (parts[part] != PARAM && !needs_moments && !tensors_find(file, name.text)) continue;
             known[tensors_require(file, name.text, F32, params.list[i].shape) - file->tensors] = true;
@@ -130,8 +134,7 @@ static void check_tensors(const TensorFile *file, const Options *o, bool needs_m
     }
     for (int i = 0; i < file->tensor_count; i++) {
         const char *name = file->tensors[i].name;
-        if (known[i] || strcmp(name, SHARES_NAME) == 0) continue;
-        if (strncmp(name, "tokenizer.", strlen("tokenizer.")) == 0) continue;
+        if (known[i] || strcmp(name, SHARES_NAME) == 0 || has_prefix(name, "tokenizer.")) continue;
         fail("%s: has tensor %s, which the model in its metadata has not", file->path, name);
     }
     free(known);
@@ -178,7 +181,7 @@ static Shape shares_shape(const Options *o) {
 }
 
 static double *read_shares(const TensorFile *file, const Options *o) {
-    if (!o->resume || o->aux_scope != PER_STEP || !tensors_find(file, SHARES_NAME)) return NULL;
+    if (o->aux_scope != PER_STEP || !tensors_find(file, SHARES_NAME)) return NULL;
     double *shares = tensor_load(file, tensors_require(file, SHARES_NAME, F64, shares_shape(o)));
     for (int i = 0; i < o->layers * o->experts; i++) {
         if (shares[i] >= 0 && shares[i] <= 1) continue;
@@ -217,35 +220,39 @@ static void note_rate(const Options *o, const Options *stored) {
             source == FROM_CHECKPOINT ? "checkpoint's" : "recipe's", o->lr);
 }
 
-TensorFile checkpoint_open(const char *path, Options *o, Tokenizer *tokenizer, Position *position) {
-    char *file_path = is_folder(path) ? format("%s/" CHECKPOINT_NAME, path) : format("%s", path);
-    TensorFile file = tensors_open(file_path);
+void checkpoint_open(Session *s, const char *path) {
+    Options *o = &s->o;
+    const TensorFile *file = &s->checkpoint;
+    char *file_path = format("%s%s", path, is_folder(path) ? "/" CHECKPOINT_NAME : "");
+    s->checkpoint = tensors_open(file_path);
     free(file_path);
-    Options stored = read_options(&file);
-    Position saved = read_position(&file, &stored);
-    check_tensors(&file, &stored, o->resume && saved.step > 0);
-    *tokenizer = read_tokenizer(&file, &stored);
-    options_inherit(o, &stored, file.path);
+    Options stored = read_options(file);
+    Position saved = read_position(file, &stored);
+    check_tensors(file, &stored, o->resume && saved.step > 0);
+    s->tokenizer = read_tokenizer(file, &stored);
+    options_inherit(o, &stored, file->path);
     options_resolve(o, NULL);
     note_rate(o, &stored);
     if (o->steps != stored.steps) saved.ramp = ramp_between(&stored, o, saved.ramp, saved.step);
     options_free(&stored);
-    *position = o->resume ? saved : (Position){.drawn = saved.drawn, .order = saved.order};
-    position->shares = read_shares(&file, o);
-    if (!o->resume) data_record_free(&saved.data);
-    if (o->resume && !o->data) fail("%s: does not name its data; give --data", file.path);
-    if (o->steps < position->step) {
-        usage_error("--steps %d is the total, and this run is at step %d already", o->steps, position->step);
+    if (!o->resume) {  // which takes only the place in the data
+        s->position = (Position){.drawn = saved.drawn, .order = saved.order};
+        data_record_free(&saved.data);
+        return;
     }
-    return file;
+    s->position = saved;
+    s->position.shares = read_shares(file, o);
+    if (!o->data) fail("%s: does not name its data; give --data", file->path);
+    if (o->steps < saved.step)
+        usage_error("--steps %d is the total, and this run is at step %d already", o->steps, saved.step);
 }
 
-uint64_t checkpoint_fingerprint(const TensorFile *file, const Options *o) {
+uint64_t checkpoint_fingerprint(const Session *s) {
+    const TensorFile *file = &s->checkpoint;
     uint64_t fingerprint = 0;
     for (const Tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++) {
-        bool is_moment = strncmp(t->name, "adam_", strlen("adam_")) == 0 ||
-                         strncmp(t->name, "muon_", strlen("muon_")) == 0;
-        if (t->dtype == OTHER_DTYPE || (is_moment && !o->resume)) continue;
+        bool is_moment = has_prefix(t->name, "adam_") || has_prefix(t->name, "muon_");
+        if (t->dtype == OTHER_DTYPE || (is_moment && !s->o.resume)) continue;
         for (Portion c = portions_of(0, shape_size(t->shape)); next_portion(&c);) {
             tensor_read(file, t, c.offset, c.count, c.memory);
             fingerprint = add_to_fingerprint(fingerprint, c.bytes, c.count * dtype_size(t->dtype));
@@ -254,24 +261,23 @@ uint64_t checkpoint_fingerprint(const TensorFile *file, const Options *o) {
     return fingerprint;
 }
 
-static void refuse_values(const TensorFile *file, const Tensor *tensor, Portion c, TensorKind kind) {
-    size_t i = 0;
-    while (!count_bad(c.floats + i, 1, kind)) i++;
-    fail("%s: element %zu of %s is %g; expected a finite%s number", file->path, c.offset + i, tensor->name,
-         c.floats[i], kind == ADAM_V ? ", non-negative" : "");
-}
-
-bool checkpoint_load(const RunState *state, const TensorFile *file, int index) {
-    const Param *param = &state->params->list[index];
-    for (int part = 0; part < parts_kept(state, param); part++) {
+bool checkpoint_load(Session *s, int index) {
+    const TensorFile *file = &s->checkpoint;
+    const Param *param = &s->params.list[index];
+    Shard shard = param_shard(param, &s->o, ranks.rank);
+    for (int part = 0; part < parts_kept(s, param, WITH_OPTIMIZER); part++) {
         const Tensor *tensor = tensors_find(file, name_of(part, param).text);
         if (!tensor) return false;
         TensorId id = {parts[part], index};
-        Shard shard = param_shard(param, state->o, ranks.rank);
         for (Portion c = portions_of(shard.first, shard.size); next_portion(&c);) {
             tensor_read(file, tensor, c.offset, c.count, c.floats);
-            if (count_bad(c.floats, c.count, id.kind)) refuse_values(file, tensor, c, id.kind);
-            state->backend->write(state->model, id, c.offset, c.count, c.floats);
+            if (count_bad(c.floats, c.count, id.kind)) {
+                size_t i = 0;
+                while (!count_bad(c.floats + i, 1, id.kind)) i++;
+                fail("%s: element %zu of %s is %g; expected a finite%s number", file->path, c.offset + i,
+                     tensor->name, c.floats[i], id.kind == ADAM_V ? ", non-negative" : "");
+            }
+            s->backend->write(s->model, id, c.offset, c.count, c.floats);
         }
     }
     return true;
@@ -310,24 +316,10 @@ static void add_number(TensorFile *file, const char *key, uint64_t number) {
     free(text);
 }
 
-// Returns a hash of the tensor, if there are other ranks to compare it with.
-static uint64_t save_tensor(const RunState *state, const TensorFile *file, int index, TensorId id,
-                            bool *finite) {
-    uint64_t fingerprint = 0;
-    for (Portion c = portions_of(0, state->params->list[id.index].size); next_portion(&c);) {
-        state->backend->read(state->model, id, c.offset, c.count, c.floats);
-        if (ranks.count > 1) fingerprint = add_to_fingerprint(fingerprint, c.bytes, c.count * sizeof(float));
-        if (!is_lead()) continue;
-        *finite &= !count_bad(c.floats, c.count, id.kind);
-        tensor_write(file, index, c.offset, c.count, c.floats);
-    }
-    return fingerprint;
-}
-
 // Writes all but the parameters and their moments, which come first among its tensors.
-static TensorFile begin_checkpoint(const RunState *state, const char *path) {
+static TensorFile begin_checkpoint(const Session *s, Contents contents, const char *path) {
     static const char *const tokenizer_kinds[] = {"none", "bytes", "table"};
-    const Position *position = state->position;
+    const Position *position = &s->position;
     TensorFile file = {0};
     add_number(&file, "format_version", FORMAT_VERSION);
     add_number(&file, "step", position->step);
@@ -336,59 +328,64 @@ static TensorFile begin_checkpoint(const RunState *state, const char *path) {
     if (earlier_steps) add_number(&file, "data_offset", earlier_steps);
     add_number(&file, "windows_drawn", position->drawn.windows);
     add_number(&file, "data_fingerprint", position->data.fingerprint);
-    if (state->o->val_data) add_number(&file, "val_data_fingerprint", position->data.val_fingerprint);
+    if (s->o.val_data) add_number(&file, "val_data_fingerprint", position->data.val_fingerprint);
     if (position->data.split_by_name) tensors_add_metadata(&file, "split", "names");
     add_text(&file, "source_files", position->data.source_files);
     add_text(&file, "val_sources", position->data.val_sources);
     add_text(&file, "val_source_files", position->data.val_source_files);
-    tensors_add_metadata(&file, "tokenizer", tokenizer_kinds[state->tokenizer->kind]);
-    if (state->o->full_warmup) add_number(&file, "full_warmup", state->o->full_warmup);
+    tensors_add_metadata(&file, "tokenizer", tokenizer_kinds[s->tokenizer.kind]);
+    if (s->o.full_warmup) add_number(&file, "full_warmup", s->o.full_warmup);
     if (position->ramp.step) {
         char share[32];
         snprintf(share, sizeof share, "%.17g", position->ramp.share);
         add_number(&file, "ramp_step", position->ramp.step);
         tensors_add_metadata(&file, "ramp_share", share);
     }
-    add_options_metadata(&file, state->o);
+    add_options_metadata(&file, &s->o);
 
-    const Params *params = state->params;
     for (int part = 0; part < (int)COUNT_OF(parts); part++) {
-        for (const Param *p = params->list; p < params->list + params->count; p++) {
-            if (part < parts_kept(state, p)) tensors_add(&file, name_of(part, p).text, F32, p->shape);
+        for (const Param *p = s->params.list; p < s->params.list + s->params.count; p++) {
+            if (part < parts_kept(s, p, contents)) tensors_add(&file, name_of(part, p).text, F32, p->shape);
         }
     }
-    bool has_shares = position->shares && !state->weights_only;
-    int shares = has_shares ? tensors_add(&file, SHARES_NAME, F64, shares_shape(state->o)) : 0;
-    int tokenizer = tokenizer_add(state->tokenizer, &file);
+    bool has_shares = position->shares && contents == WITH_OPTIMIZER;
+    int shares = has_shares ? tensors_add(&file, SHARES_NAME, F64, shares_shape(&s->o)) : 0;
+    int tokenizer = tokenizer_add(&s->tokenizer, &file);
     tensors_begin(&file, path);
     if (has_shares) tensor_store(&file, shares, position->shares);
-    tokenizer_store(state->tokenizer, &file, tokenizer);
+    tokenizer_store(&s->tokenizer, &file, tokenizer);
     return file;
 }
 
-TensorFile checkpoint_write(const RunState *state, const char *path, bool *finite) {
-    TensorFile file = is_lead() ? begin_checkpoint(state, path) : (TensorFile){0};
-    uint64_t fingerprint = 0;
+TensorFile checkpoint_write(const Session *s, Contents contents, const char *path, bool *finite) {
+    TensorFile file = is_lead() ? begin_checkpoint(s, contents, path) : (TensorFile){0};
+    uint64_t fingerprint = 0;  // to compare with the other ranks'
     for (int part = 0, written = 0; part < (int)COUNT_OF(parts); part++) {
-        for (int i = 0; i < state->params->count; i++) {
-            if (part >= parts_kept(state, &state->params->list[i])) continue;
-            fingerprint =
-                hash(fingerprint, save_tensor(state, &file, written++, (TensorId){parts[part], i}, finite));
+        for (int i = 0; i < s->params.count; i++) {
+            if (part >= parts_kept(s, &s->params.list[i], contents)) continue;
+            for (Portion c = portions_of(0, s->params.list[i].size); next_portion(&c);) {
+                s->backend->read(s->model, (TensorId){parts[part], i}, c.offset, c.count, c.floats);
+                if (ranks.count > 1)
+                    fingerprint = add_to_fingerprint(fingerprint, c.bytes, c.count * sizeof(float));
+                if (!is_lead()) continue;
+                *finite &= !count_bad(c.floats, c.count, parts[part]);
+                tensor_write(&file, written, c.offset, c.count, c.floats);
+            }
+            written++;
         }
     }
     if (!ranks_agree(fingerprint) && is_lead()) {
         fprintf(stderr, "warning: step %d: the ranks' copies of the model differ. Rank 0's is saved\n",
-                state->position->step);
+                s->position.step);
     }
     return file;
 }
 
-size_t checkpoint_bytes(const RunState *state) {
-    enum { HEADER_BYTES_EACH = 100 };  // about one tensor's entry
-    const Params *params = state->params;
-    size_t bytes = 2 * state->tokenizer->json_size;  // its table is smaller than its JSON
-    for (const Param *p = params->list; p < params->list + params->count; p++) {
-        bytes += (state->weights_only ? 1 : parts_of(p)) * (p->size * sizeof(float) + HEADER_BYTES_EACH);
+size_t checkpoint_bytes(const Session *s, Contents contents) {
+    enum { HEADER_BYTES_EACH = 100 };           // about one tensor's entry
+    size_t bytes = 2 * s->tokenizer.json_size;  // its table is smaller than its JSON
+    for (const Param *p = s->params.list; p < s->params.list + s->params.count; p++) {
+        bytes += parts_of(p, contents) * (p->size * sizeof(float) + HEADER_BYTES_EACH);
     }
     return bytes;
 }

@@ -6,6 +6,7 @@
 
 #include "moe/base/text.h"
 #include "moe/base/util.h"
+#include "moe/run/checkpoint.h"
 
 #define DIVERGED_NATS 0.3  // over the run's lowest loss; a rise from restarting the schedule is smaller
 enum { CHECKUP_TOKENS = 2048 };
@@ -37,16 +38,20 @@ void saver_abandon(const Saver *saver, int step, const char *what) {
          what, saver->run->checkpoint);
 }
 
+static TensorFile write_if_finite(Saver *saver, const Session *s, Contents contents, const char *path) {
+    bool finite = true;
+    if (is_lead()) run_sync(saver->run);
+    TensorFile file = checkpoint_write(s, contents, path, &finite);
+    if (!finite) saver_abandon(saver, s->position.step, "model");
+    return file;
+}
+
 void saver_write(Saver *saver, Session *s) {
     if (!saver->enabled) return;
     double start = seconds_now();
-    RunState state = session_state(s);
-    bool finite = true;
     // Random weights are never set aside, so they need no loss.
     saver->waiting = s->position.step > 0 || s->o.has_weights ? check_up(s) : (Checkup){0, INFINITY};
-    if (is_lead()) run_sync(saver->run);
-    saver->pending = checkpoint_write(&state, saver->run->checkpoint, &finite);
-    if (is_lead() && !finite) saver_abandon(saver, s->position.step, "model");
+    saver->pending = write_if_finite(saver, s, WITH_OPTIMIZER, saver->run->checkpoint);
     if (is_lead() && s->position.step > 0 && !isfinite(saver->waiting.loss)) {
         saver_abandon(saver, s->position.step, "loss after the update");
     }
@@ -55,17 +60,11 @@ void saver_write(Saver *saver, Session *s) {
     saver->seconds += saver->last_cost;
 }
 
-static RunState weights_state(const Session *s) {
-    RunState state = session_state(s);
-    state.weights_only = true;
-    return state;
-}
-
 // Why the weights cannot go to this path, or NULL. The run matters more than they do, so it goes on without.
 static const char *obstacle(const Saver *saver, const Session *s, const char *path) {
-    RunState whole = session_state(s), weights = weights_state(s);
     if (lstat(path, &(struct stat){0}) == 0) return "another file has that name";
-    if (run_free_bytes(saver->run) < checkpoint_bytes(&weights) + checkpoint_bytes(&whole)) {
+    if (run_free_bytes(saver->run) <
+        checkpoint_bytes(s, WEIGHTS_ONLY) + checkpoint_bytes(s, WITH_OPTIMIZER)) {
         return "the disk would have no room for the next checkpoint";
     }
     return NULL;
@@ -78,11 +77,7 @@ char *saver_keep_weights(Saver *saver, Session *s) {
     char *path = is_lead() ? run_weights_path(saver->run, step) : NULL;
     const char *reason = is_lead() ? obstacle(saver, s, path) : NULL;
     if (!ranks_any(reason)) {
-        RunState state = weights_state(s);
-        bool finite = true;
-        if (is_lead()) run_sync(saver->run);
-        TensorFile file = checkpoint_write(&state, path, &finite);
-        if (is_lead() && !finite) saver_abandon(saver, step, "model");
+        TensorFile file = write_if_finite(saver, s, WEIGHTS_ONLY, path);
         if (is_lead()) tensors_commit(&file);
     }
     char *warning =
@@ -127,18 +122,14 @@ void saver_warn(const Saver *saver) {
     fputc('\n', stderr);
 }
 
-static double bytes_to_keep(const Session *s) {
-    int every = s->o.keep_every, files = every > 0 ? s->o.steps / every - s->position.step / every : 0;
-    RunState weights = weights_state(s);
-    return files * (double)checkpoint_bytes(&weights);
-}
-
 Saver saver_start(Session *s, RunFolder *run, double load_seconds) {
     Saver saver = {.run = run, .enabled = s->o.save, .in_place = {0, INFINITY}};
     if (!saver.enabled) return saver;
-    RunState state = session_state(s);
-    if (is_lead() && s->position.step < s->o.steps)
-        run_require_room(run, checkpoint_bytes(&state), bytes_to_keep(s));
+    if (is_lead() && s->position.step < s->o.steps) {
+        int every = s->o.keep_every, to_keep = every > 0 ? s->o.steps / every - s->position.step / every : 0;
+        run_require_room(run, checkpoint_bytes(s, WITH_OPTIMIZER),
+                         to_keep * (double)checkpoint_bytes(s, WEIGHTS_ONLY));
+    }
     if (s->o.resume) saver.in_place = check_up(s);  // even at step 0, where it may be an imported model
     saver.lowest_loss = saver.in_place.loss;
     if (!s->o.resume) {

@@ -9,6 +9,7 @@
 #include "moe/base/util.h"
 #include "moe/core/initialize.h"
 #include "moe/core/option_table.h"
+#include "moe/run/checkpoint.h"
 #include "moe/run/memory.h"
 #include "moe/run/prompt.h"
 
@@ -21,7 +22,7 @@ static void require_same(uint64_t mine, const char *prefix, const char *what) {
 }
 
 // Machines may differ in their threads, and in where they keep the data.
-static void compare_with_other_ranks(const Session *s, const TensorFile *checkpoint) {
+static void compare_with_other_ranks(const Session *s) {
     require_same(s->o.command, "", "command");
     for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
         if (!spec->name || spec->type == PATHS || strcmp(spec->name, "threads") == 0) continue;
@@ -38,7 +39,7 @@ static void compare_with_other_ranks(const Session *s, const TensorFile *checkpo
     require_same(cuts, "", "division of the data into paths");
     const Position *p = &s->position;
     uint64_t position = hash(hash(p->step, p->tokens), hash(p->drawn.batches, p->drawn.windows));
-    require_same(hash(position, checkpoint_fingerprint(checkpoint, &s->o)), "", "checkpoint");
+    require_same(hash(position, checkpoint_fingerprint(s)), "", "checkpoint");
 }
 
 // --grad-accum is each rank's, but a checkpoint holds the sum, so that a run keeps its batch on other ranks.
@@ -88,10 +89,10 @@ static double *even_shares(const Options *o) {
     return shares;
 }
 
-void session_open(Session *s, TensorFile *checkpoint) {
+void session_open(Session *s) {
     Options *o = &s->o;
     const char *path = o->resume ? o->resume : o->init ? o->init : o->checkpoint;
-    if (path) *checkpoint = checkpoint_open(path, o, &s->tokenizer, &s->position);
+    if (path) checkpoint_open(s, path);
     if (!path) options_resolve(o, NULL);
     // The checkpoint keeps this, so a run resumes as it began. One that names no precision was in fp32.
     if (o->command == TRAIN && !o->resume && o->precision == UNSET && s->backend->int16_is_faster)
@@ -110,7 +111,7 @@ void session_open(Session *s, TensorFile *checkpoint) {
     if (o->command == SAMPLE || o->command == INSPECT) o->batch = 1;
     if (o->command == SAMPLE) fit_window_to_prompt(s);
     if (training) count_micro_batches(o);
-    if (ranks.count > 1) compare_with_other_ranks(s, checkpoint);
+    if (ranks.count > 1) compare_with_other_ranks(s);
     check_expert_parallel(o);
     if (!is_lead()) o->profile = false;
     s->params = params_list(o);
@@ -127,22 +128,22 @@ void session_open(Session *s, TensorFile *checkpoint) {
     s->targets = allocate((size_t)o->batch * o->seq_len, sizeof(int32_t));
 }
 
-void session_load(Session *s, TensorFile *checkpoint) {
-    RunState state = session_state(s);
+void session_load(Session *s) {
     for (int i = 0; i < s->params.count; i++) {
         const Param *param = &s->params.list[i];
-        if (checkpoint->path && checkpoint_load(&state, checkpoint, i)) continue;
+        if (s->checkpoint.path && checkpoint_load(s, i)) continue;
         Shard shard = param_shard(param, &s->o, ranks.rank);
         for (Portion c = portions_of(shard.first, shard.size); next_portion(&c);) {
             param_initialize(c.floats, param, c.offset, c.count, s->o.seed);
             s->backend->write(s->model, (TensorId){PARAM, i}, c.offset, c.count, c.floats);
         }
     }
-    tensors_close(checkpoint);
+    tensors_close(&s->checkpoint);
 }
 
 void session_close(Session *s) {
     if (s->model) s->backend->destroy(s->model);
+    tensors_close(&s->checkpoint);
     dataset_close(&s->data);
     tokenizer_free(&s->tokenizer);
     options_free(&s->o);
@@ -154,10 +155,6 @@ void session_close(Session *s) {
     free(s->targets);
 }
 
-RunState session_state(const Session *s) {
-    return (RunState){s->backend, s->model, &s->o, &s->params, &s->tokenizer, &s->position, false};
-}
-
 void session_fill_row(Session *s, int row, int length, Range range, size_t position) {
     data_read(range.data, range.first + position, length, s->inputs + (size_t)row * length);
     data_read(range.data, range.first + position + 1, length, s->targets + (size_t)row * length);
@@ -167,8 +164,7 @@ Batch session_training_batch(Session *s, int index) {
     const Options *o = &s->o;
     for (int row = 0; row < o->batch; row++) {
         uint64_t place = (uint64_t)index * o->batch + row;
-        size_t position = o->mix ? mixed_window_start(o, &s->data.mix, s->position.drawn, place)
-                                 : window_start(o, s->data.train.count, s->position.drawn, place);
+        size_t position = window_start(o, s->data.train.count, &s->data.mix, s->position.drawn, place);
         session_fill_row(s, row, o->seq_len, s->data.train, position);
     }
     Batch batch = {s->inputs, s->targets, o->batch, o->seq_len, .training = true};

@@ -1,7 +1,21 @@
 // What every command works with: the options, the data and a model, from a checkpoint or new.
 #pragma once
 
-#include "moe/run/checkpoint.h"
+#include "moe/core/backend.h"
+#include "moe/run/dataset.h"
+#include "moe/run/schedule.h"
+#include "moe/run/windows.h"
+
+// How far training has come, and on what.
+typedef struct {
+    int step;
+    uint64_t tokens;
+    Drawn drawn;
+    uint64_t order;  // the window_order that those were drawn in. It follows from the rest, and is not stored
+    Ramp ramp;
+    DataRecord data;
+    double *shares;  // to free: Batch.shares for the next step. NULL except under --aux-scope step
+} Position;
 
 typedef struct {
     const Backend *backend;
@@ -10,7 +24,8 @@ typedef struct {
     Tokenizer tokenizer;
     Position position;
     Dataset data;
-    bool is_dry;  // for `describe`: it settles all that training would, and creates no model
+    TensorFile checkpoint;  // open until session_load; empty for a new model
+    bool is_dry;            // for `describe`: it settles all that training would, and creates no model
 
     Model *model;
     DeviceInfo device;
@@ -19,11 +34,10 @@ typedef struct {
 } Session;
 
 // Reads the checkpoint's header and the data, settles the options and creates the model. Every refusal that
-// does not need the weights comes here. `checkpoint` stays open, or empty, for session_load.
-void session_open(Session *s, TensorFile *checkpoint);
-void session_load(Session *s, TensorFile *checkpoint);
+// does not need the weights comes here.
+void session_open(Session *s);
+void session_load(Session *s);
 void session_close(Session *s);
-RunState session_state(const Session *s);
 
 // Fills a row of inputs and targets from the `length` + 1 tokens at this position in the range.
 void session_fill_row(Session *s, int row, int length, Range range, size_t position);

@@ -23,31 +23,25 @@ static size_t windows_in_epoch(const Options *o, size_t tokens) {
     return MAX(1, (tokens - o->seq_len) / o->seq_len);
 }
 
-// Window number `index` of the shuffled order, or else this row's random one. Shuffled windows lie end to
-// end, and an epoch takes each once. Each epoch cuts them at another offset.
-static size_t start_in(const Options *o, size_t tokens, uint64_t seed, uint64_t index, Drawn drawn,
-                       uint64_t row) {
-    size_t T = o->seq_len, starts = tokens - T;
-    if (o->windows == RANDOM_WINDOWS) return hash(hash(seed, drawn.batches + 1), row) % starts;
-    size_t windows = windows_in_epoch(o, tokens), slack = starts - (windows - 1) * T;
-    uint64_t key = hash(seed, index / windows);
-    return key % slack + T * shuffled(key, index % windows, windows);
-}
-
-size_t window_start(const Options *o, size_t tokens, Drawn drawn, uint64_t row) {
-    return start_in(o, tokens, o->seed, drawn.windows + row, drawn, row);
-}
-
 // Under --mix each source has its own epochs, and they never end together. So the count of windows is cut
 // into rounds that no run finishes. With a new round, every source starts an epoch in a new order.
 #define MIX_ROUND ((uint64_t)1 << 40)
 
-size_t mixed_window_start(const Options *o, const Mix *mix, Drawn drawn, uint64_t row) {
-    uint64_t index = drawn.windows % MIX_ROUND + row;
-    int source = mix_source(mix, &index);
-    uint64_t seed = hash(hash(o->seed, drawn.windows / MIX_ROUND), source);
-    Range range = mix->sources[source].range;
-    return range.first + start_in(o, range.count, seed, index, drawn, row);
+size_t window_start(const Options *o, size_t tokens, const Mix *mix, Drawn drawn, uint64_t row) {
+    uint64_t seed = o->seed, index = drawn.windows + row;
+    Range from = {.count = tokens};
+    if (o->mix) {
+        index = drawn.windows % MIX_ROUND + row;
+        int source = mix_source(mix, &index);
+        seed = hash(hash(seed, drawn.windows / MIX_ROUND), source);
+        from = mix->sources[source].range;
+    }
+    size_t T = o->seq_len, starts = from.count - T;
+    if (o->windows == RANDOM_WINDOWS) return from.first + hash(hash(seed, drawn.batches + 1), row) % starts;
+    // Shuffled windows lie end to end, and an epoch takes each once. Each epoch cuts them at another offset.
+    size_t windows = windows_in_epoch(o, from.count), slack = starts - (windows - 1) * T;
+    uint64_t key = hash(seed, index / windows);
+    return from.first + key % slack + T * shuffled(key, index % windows, windows);
 }
 
 uint64_t window_order(const Options *o, uint64_t data_fingerprint) {

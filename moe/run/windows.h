@@ -11,9 +11,8 @@ typedef struct {
 
 // Where a row of the next step starts, in data of this many tokens. `row` runs through all the step's
 // micro-batches. It depends on nothing else, so a checkpoint needs no other state of the loader.
-size_t window_start(const Options *o, size_t tokens, Drawn drawn, uint64_t row);
-// The same under --mix. The window lies within one source.
-size_t mixed_window_start(const Options *o, const Mix *mix, Drawn drawn, uint64_t row);
+// Under --mix the window lies within one source.
+size_t window_start(const Options *o, size_t tokens, const Mix *mix, Drawn drawn, uint64_t row);
 // Differs between two runs if a place in the order of one's windows says nothing about the other's.
 uint64_t window_order(const Options *o, uint64_t data_fingerprint);
 // Skips the rest of an epoch of shuffled windows.

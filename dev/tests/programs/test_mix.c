@@ -64,7 +64,7 @@ static void each_source_is_shuffled_by_itself(void) {
         Mix mix = mix_open(&o, &(Data){.files = files, .file_count = SOURCES}, SOURCES);
         size_t starts[SOURCES][DRAWS], drawn[SOURCES] = {0};
         for (uint64_t n = 0, batch = random_int(1, 7); n < DRAWS; n++) {
-            size_t start = mixed_window_start(&o, &mix, (Drawn){.windows = n - n % batch}, n % batch), i = 0;
+            size_t start = window_start(&o, 0, &mix, (Drawn){.windows = n - n % batch}, n % batch), i = 0;
             while (i + 1 < SOURCES && start >= files[i].count) start -= files[i++].count;
             CHECK(start + T < files[i].count);
             for (size_t j = drawn[i] - drawn[i] % (files[i].count / T - 1); j < drawn[i]; j++) {

@@ -183,7 +183,7 @@ static void an_epoch_of_shuffled_windows_takes_each_once(void) {
             bool seen[5000] = {0};
             for (size_t i = 0, last = 0; i < windows; i++) {
                 size_t drawn = epoch * windows + i,
-                       start = window_start(&o, tokens, (Drawn){.windows = drawn / 6 * 6}, drawn % 6);
+                       start = window_start(&o, tokens, NULL, (Drawn){.windows = drawn / 6 * 6}, drawn % 6);
                 if (!CHECK(start + 8 < tokens)) break;
                 CHECK(!seen[start] && (i == 0 || start % 8 == last % 8));
                 in_order += start == last + 8;
