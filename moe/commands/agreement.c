@@ -69,7 +69,7 @@ static Options options_for(const char *path, const Options *first) {
     o.command = first->command;
     for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
         if (!spec->name || spec->type == PATHS) continue;
-        if (option_source(first, spec->name) != FROM_USER && strcmp(spec->name, "seq-len") != 0) continue;
+        if (!is_given(first, spec->name) && strcmp(spec->name, "seq-len") != 0) continue;
         char *text = option_text(first, spec->name);
         option_set(&o, spec->name, text, NULL);
         free(text);

@@ -140,7 +140,7 @@ static void print_results(const Run *run, Session *s, Tokens prompt, Score score
     putchar('\n');
     print_score(stdout, score);
     // A run of a few steps gets a short sample, which would otherwise take longer than it did.
-    int length = option_source(o, "length") == FROM_USER ? o->length : MIN(o->length, 2 * o->steps);
+    int length = is_given(o, "length") ? o->length : MIN(o->length, 2 * o->steps);
     if (length > 0 && !interrupted) {
         puts("\nsample:");
         print_sample(s, prompt, length);

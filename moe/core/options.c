@@ -118,13 +118,6 @@ char *option_text(const Options *o, const char *name) {
     return format("%.17g", *(const double *)value);
 }
 
-const char *stored_option(int index) {
-    for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
-        if (spec->storage != UNSTORED && index-- == 0) return spec->name;
-    }
-    return NULL;
-}
-
 bool option_is_required_in_checkpoint(const char *name) {
     bool may_be_absent = choice_index("preset|qk-norm|head-size|dense-layers|dense-dim", name) >= 0;
     return strcmp(name, "top-k") == 0 || (find(name)->storage == FIXED && !may_be_absent);
@@ -275,7 +268,7 @@ static void check_resumes_alike(const Options *o, const Options *stored, const c
 }
 
 void options_inherit(Options *o, const Options *stored, const char *file) {
-    bool other_recipe = option_source(o, "recipe") == FROM_USER && o->recipe != stored->recipe;
+    bool other_recipe = is_given(o, "recipe") && o->recipe != stored->recipe;
     for (int i = 0; i < option_count; i++) {
         const OptionSpec *spec = &option_table[i];
         // The tensors have one shape, even if their file is older than an option and so leaves it out.
@@ -295,45 +288,44 @@ void options_inherit(Options *o, const Options *stored, const char *file) {
     }
     if (o->resume) check_resumes_alike(o, stored, file);
     o->has_weights = true;
-    if (option_source(o, "warmup") == FROM_CHECKPOINT) o->full_warmup = stored->full_warmup;
+    if (is_recorded(o, "warmup")) o->full_warmup = stored->full_warmup;
     o->router_bias = stored->router_bias;
     if (o->router_bias && o->routing != stored->routing) {
         usage_error("--routing contradicts %s, whose router_bias was learnt under the other routing", file);
     }
 }
 
-static void check_shape(const Options *o, const char *file) {
-    if (option_source(o, "head-size") == FROM_DEFAULT && o->dim % (2 * o->heads) != 0) {
-        refuse(file,
-               format("--dim %d must be a multiple of twice --heads %d, so that heads have an even size. "
-                      "Or give --head-size",
-                      o->dim, o->heads));
+// What is wrong with the model's shape, or NULL.
+static const char *shape_fault(const Options *o) {
+    if (is_default(o, "head-size") && o->dim % (2 * o->heads) != 0) {
+        return format(
+            "--dim %d must be a multiple of twice --heads %d, so that heads have an even size. "
+            "Or give --head-size",
+            o->dim, o->heads);
     }
     if (o->head_size % 2 != 0) {
-        refuse(file, format("--head-size %d must be even, since RoPE turns pairs of numbers", o->head_size));
+        return format("--head-size %d must be even, since RoPE turns pairs of numbers", o->head_size);
     }
     if (attention_width(o) > MAX_ATTENTION_WIDTH) {
-        refuse(file, format("--heads %d x --head-size %d must be at most %d", o->heads, o->head_size,
-                            MAX_ATTENTION_WIDTH));
+        return format("--heads %d x --head-size %d must be at most %d", o->heads, o->head_size,
+                      MAX_ATTENTION_WIDTH);
     }
     if (o->dense_layers >= o->layers) {
-        refuse(file,
-               format("--dense-layers %d must be under --layers %d. For a dense model, give --experts 1",
-                      o->dense_layers, o->layers));
+        return format("--dense-layers %d must be under --layers %d. For a dense model, give --experts 1",
+                      o->dense_layers, o->layers);
     }
     if (o->heads % o->kv_heads != 0) {
-        refuse(file, format("--kv-heads %d must divide --heads %d", o->kv_heads, o->heads));
+        return format("--kv-heads %d must divide --heads %d", o->kv_heads, o->heads);
     }
-    if (o->top_k > o->experts) {
-        refuse(file, format("--top-k %d must be at most --experts %d", o->top_k, o->experts));
-    }
+    if (o->top_k > o->experts) return format("--top-k %d must be at most --experts %d", o->top_k, o->experts);
     if ((int64_t)o->batch * o->seq_len > MAX_BATCH_TOKENS || max_picks(o) > MAX_BATCH_PICKS) {
-        refuse(file,
-               format("--batch %d x --seq-len %d is too large: a micro-batch has at most %d tokens and %d "
-                      "picks. Lower --batch and raise --grad-accum",
-                      o->batch, o->seq_len, MAX_BATCH_TOKENS, MAX_BATCH_PICKS));
+        return format(
+            "--batch %d x --seq-len %d is too large: a micro-batch has at most %d tokens and %d "
+            "picks. Lower --batch and raise --grad-accum",
+            o->batch, o->seq_len, MAX_BATCH_TOKENS, MAX_BATCH_PICKS);
     }
-    if (o->layer >= o->layers) refuse(file, format("--layer must be from 0 to %d", o->layers - 1));
+    if (o->layer >= o->layers) return format("--layer must be from 0 to %d", o->layers - 1);
+    return NULL;
 }
 
 static void resolve_routing(Options *o, const char *file) {
@@ -344,10 +336,9 @@ static void resolve_routing(Options *o, const char *file) {
             "gradient";
     }
     if (o->routing == EXPERT_CHOICE) need = "--routing token: expert choice uses the raw score";
-    Source source = option_source(o, "renormalize");
-    if (source == FROM_DEFAULT) o->renormalize = o->top_k > 1 && !need;
+    if (is_default(o, "renormalize")) o->renormalize = o->top_k > 1 && !need;
     if (o->renormalize && need) {
-        if (source == FROM_USER) usage_error("--renormalize yes needs %s", need);
+        if (is_given(o, "renormalize")) usage_error("--renormalize yes needs %s", need);
         if (!file && is_lead()) fprintf(stderr, "note    --renormalize is now off. It needs %s\n", need);
         o->renormalize = false;
     }
@@ -360,19 +351,22 @@ static void resolve_routing(Options *o, const char *file) {
 // A warm-up that outlasts the run would never reach --lr, so it shrinks unless the user asked for it. A run
 // that follows this one, or extends it, starts again from the full length.
 static void fit_warmup(Options *o) {
-    bool asked_for = option_source(o, "warmup") == FROM_USER || (o->resume && !o->full_warmup);
+    bool asked_for = is_given(o, "warmup") || (o->resume && !o->full_warmup);
     if (!asked_for && o->full_warmup) o->warmup = o->full_warmup;
     o->full_warmup = !asked_for && o->warmup >= o->steps ? o->warmup : 0;
     if (o->full_warmup) o->warmup = (o->steps + 1) / 2;
 }
 
+static void set_default(Options *o, const char *name, const char *value) {
+    if (is_default(o, name)) parse_value(o, find(name), value, NULL);
+}
+
 static void apply_fast_recipe(Options *o) {
     for (const RecipeRow *row = fast_recipe; row < fast_recipe + fast_recipe_rows; row++) {
-        if (option_source(o, row->name) != FROM_DEFAULT) continue;
-        if ((row->suits & NEW_MODEL && o->has_weights) || (row->suits & UNTIED && o->tie_embeddings))
-            continue;
+        if (row->suits & NEW_MODEL && o->has_weights) continue;
+        if (row->suits & UNTIED && o->tie_embeddings) continue;
         if (row->suits & RATE && !has_preset(o)) continue;
-        parse_value(o, find(row->name), recipe_value(row, o->preset), NULL);
+        set_default(o, row->name, recipe_value(row, o->preset));
     }
 }
 
@@ -417,21 +411,19 @@ void options_note_idle(const Options *o) {
 }
 
 void options_resolve(Options *o, const char *file) {
-    for (int c = 0; c < PRESET_COLUMNS; c++) {
-        const char *name = preset_columns[c];
-        if (option_source(o, name) == FROM_DEFAULT) parse_value(o, find(name), presets[o->preset][c], NULL);
-    }
+    for (int c = 0; c < PRESET_COLUMNS; c++) set_default(o, preset_columns[c], presets[o->preset][c]);
     if (o->recipe == FAST) apply_fast_recipe(o);
-    if (option_source(o, "kv-heads") == FROM_DEFAULT) o->kv_heads = o->heads;
-    if (option_source(o, "head-size") == FROM_DEFAULT) o->head_size = o->dim / o->heads;
-    if (option_source(o, "top-k") == FROM_DEFAULT && o->experts == 1) o->top_k = 1;
-    if (option_source(o, "dense-dim") == FROM_DEFAULT) {  // so that a token does the same work in every layer
+    if (is_default(o, "kv-heads")) o->kv_heads = o->heads;
+    if (is_default(o, "head-size")) o->head_size = o->dim / o->heads;
+    if (is_default(o, "top-k") && o->experts == 1) o->top_k = 1;
+    if (is_default(o, "dense-dim")) {  // so that a token does the same work in every layer
         o->dense_dim = MIN((o->top_k + o->shared_experts) * o->expert_dim, MAX_DENSE_DIM);
     }
     if (o->dense_layers == 0) o->dense_dim = UNSET;
     o->micro_batches = o->grad_accum;  // until a session finds other ranks
     if (!file) fit_warmup(o);
-    check_shape(o, file);
+    const char *fault = shape_fault(o);
+    if (fault) refuse(file, fault);
     resolve_routing(o, file);
     resolve_validation(o, file);
 }

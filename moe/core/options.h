@@ -86,17 +86,27 @@ void options_inherit(Options *o, const Options *stored, const char *file);
 Source option_source(const Options *o, const char *name);
 char *option_text(const Options *o, const char *name);  // to free; NULL if it has no value
 
-// The name of the index-th option that a checkpoint stores, or NULL past the last.
-const char *stored_option(int index);
 bool option_is_required_in_checkpoint(const char *name);
 bool option_changes_output(const char *name);  // false if there is no such option
+
+static inline bool is_given(const Options *o, const char *name) {
+    return option_source(o, name) == FROM_USER;
+}
+
+static inline bool is_recorded(const Options *o, const char *name) {
+    return option_source(o, name) == FROM_CHECKPOINT;
+}
+
+static inline bool is_default(const Options *o, const char *name) {
+    return option_source(o, name) == FROM_DEFAULT;
+}
 
 // ---- What follows from the options
 
 // A preset's rates are for its own size. An imported model has no preset, nor has a run that started from
 // one.
 static inline bool has_preset(const Options *o) {
-    return !o->has_weights || option_source(o, "preset") != FROM_DEFAULT;
+    return !o->has_weights || !is_default(o, "preset");
 }
 
 static inline bool takes_gradients(const Options *o) {

@@ -10,7 +10,7 @@ Survey survey_plan(const Session *s) {
     int first = first_moe_layer(o);
     if (first == o->layers) fail("%s: is a dense model, with no router to inspect", o->checkpoint);
     Survey survey = {.data = &s->data.stream, .first_layer = first, .layers = o->layers - first};
-    if (option_source(o, "layer") == FROM_USER) {
+    if (is_given(o, "layer")) {
         if (o->layer < first) {
             usage_error("--layer %d is dense: the routers are in layers %d to %d", o->layer, first,
                         o->layers - 1);

@@ -10,6 +10,7 @@
 #include "moe/base/random.h"
 #include "moe/base/text.h"
 #include "moe/base/util.h"
+#include "moe/core/option_table.h"
 
 // Format 2 is laid out as 1 is, with more options. One more needs no new format: see require_known_options.
 enum { FORMAT_VERSION = 2 };
@@ -107,8 +108,9 @@ static Options read_options(const TensorFile *file) {
     require_metadata(file, "step");
     require_known_options(file);
     Options o = options_defaults();
-    const char *name = NULL;
-    for (int i = 0; (name = stored_option(i)); i++) {
+    for (int i = 0; i < option_count; i++) {
+        if (option_table[i].storage == UNSTORED) continue;
+        const char *name = option_table[i].name;
         if (option_is_required_in_checkpoint(name)) require_metadata(file, name);
         if (tensors_metadata(file, name)) option_set(&o, name, tensors_metadata(file, name), file->path);
     }
@@ -157,15 +159,14 @@ static Tokenizer read_tokenizer(const TensorFile *file, const Options *o) {
     return t;
 }
 
-static Ramp read_ramp(const TensorFile *file) {
+static Ramp read_ramp(const TensorFile *file, int step) {
     Ramp ramp = {.step = (int)metadata_number(file, "ramp_step", INT32_MAX)};
     if (!ramp.step) return ramp;
     require_metadata(file, "ramp_share");
     const char *text = tensors_metadata(file, "ramp_share");
     char *end = NULL;
     ramp.share = strtod(text, &end);
-    if (end == text || *end || !(ramp.share >= 0 && ramp.share <= 1) ||
-        (uint64_t)ramp.step > metadata_number(file, "step", UINT64_MAX)) {
+    if (end == text || *end || !(ramp.share >= 0 && ramp.share <= 1) || ramp.step > step) {
         fail("%s: its metadata is not valid: ramp_share must be from 0 to 1, and ramp_step at most step",
              file->path);
     }
@@ -196,7 +197,6 @@ static Position read_position(const TensorFile *file, const Options *stored) {
     Position p = {
         .step = (int)metadata_number(file, "step", INT32_MAX - 1),
         .tokens = metadata_number(file, "tokens", INT64_MAX),
-        .ramp = read_ramp(file),
         .data.fingerprint = metadata_number(file, "data_fingerprint", UINT64_MAX),
         .data.val_fingerprint = metadata_number(file, "val_data_fingerprint", UINT64_MAX),
         .data.split_by_name = split && strcmp(split, "names") == 0,
@@ -204,6 +204,7 @@ static Position read_position(const TensorFile *file, const Options *stored) {
         .data.val_sources = copy_metadata(file, "val_sources"),
         .data.val_source_files = copy_metadata(file, "val_source_files"),
     };
+    p.ramp = read_ramp(file, p.step);
     p.drawn.batches = metadata_number(file, "data_offset", INT64_MAX) + p.step;
     p.drawn.windows = tensors_metadata(file, "windows_drawn")
                           ? metadata_number(file, "windows_drawn", INT64_MAX)
@@ -214,10 +215,9 @@ static Position read_position(const TensorFile *file, const Options *stored) {
 
 // One optimiser's rate can wreck a model under the other, so the user hears which rate that is to have.
 static void note_rate(const Options *o, const Options *stored) {
-    Source source = option_source(o, "lr");
-    if (o->command != TRAIN || o->optimizer == stored->optimizer || source == FROM_USER || !is_lead()) return;
+    if (o->command != TRAIN || o->optimizer == stored->optimizer || is_given(o, "lr") || !is_lead()) return;
     fprintf(stderr, "note    the optimiser changes, and takes the %s --lr %g\n",
-            source == FROM_CHECKPOINT ? "checkpoint's" : "recipe's", o->lr);
+            is_recorded(o, "lr") ? "checkpoint's" : "recipe's", o->lr);
 }
 
 void checkpoint_open(Session *s, const char *path) {
@@ -298,11 +298,11 @@ void add_options_metadata(TensorFile *file, const Options *o) {
     char *names = NULL;
     size_t size = 0;
     FILE *output_options = open_string(&names, &size);
-    const char *name = NULL;
-    for (int i = 0; (name = stored_option(i)); i++) {
-        char *text = option_text(&stored, name);
-        add_text(file, name, text);
-        if (text && option_changes_output(name)) fprintf(output_options, ",%s", name);
+    for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
+        if (spec->storage == UNSTORED) continue;
+        char *text = option_text(&stored, spec->name);
+        add_text(file, spec->name, text);
+        if (text && option_changes_output(spec->name)) fprintf(output_options, ",%s", spec->name);
         free(text);
     }
     close_string(output_options);

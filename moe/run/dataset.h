@@ -28,14 +28,9 @@ typedef struct {
     bool older_rule;                    // the files were chosen by a version that did not record its sources
 } Dataset;
 
-// Whether the option's value is the checkpoint's. A resumed run goes on with exactly the files that its
-// checkpoint lists, so none of those is left out.
-static inline bool is_recorded(const Options *o, const char *option) {
-    return option_source(o, option) == FROM_CHECKPOINT;
-}
-
+// A resumed run goes on with exactly the files that its checkpoint lists, so none of those is left out.
 static inline bool files_are_new(const Options *o) {
-    return !is_recorded(o, "data") || option_source(o, "val-data") == FROM_USER;
+    return !is_recorded(o, "data") || is_given(o, "val-data");
 }
 
 // Opens --data and --val-data. Settles --vocab-size, and gives the model the data's tokenizer if it has none.

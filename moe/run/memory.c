@@ -66,13 +66,12 @@ static void note_split(DeviceInfo whole, const Options *o, int batch) {
 
 DeviceInfo fit_to_memory(const Backend *backend, Options *o) {
     DeviceInfo whole = measure(backend, *o);
-    bool is_given =
-        option_source(o, "batch") == FROM_USER || o->command == DUMP;  // which shows one micro-batch
+    bool is_fixed = is_given(o, "batch") || o->command == DUMP;  // which shows one micro-batch
     // A resumed run keeps its batch while it can, and so repeats bit for bit.
-    int batch = (is_given || o->resume) && fits(whole, 1) ? o->batch : 0;
+    int batch = (is_fixed || o->resume) && fits(whole, 1) ? o->batch : 0;
     if (!batch) batch = largest_batch(backend, o, COMFORTABLE_SHARE);
     if (!batch) batch = largest_batch(backend, o, 1);
-    if (!batch || (is_given && batch < o->batch)) refuse(whole, o, batch);
+    if (!batch || (is_fixed && batch < o->batch)) refuse(whole, o, batch);
 
     int agreed = o->batch;  // the smallest of the ranks' choices
     while (o->batch % agreed != 0 || ranks_any(batch < agreed)) agreed--;

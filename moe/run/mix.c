@@ -39,8 +39,8 @@ Mix mix_open(const Options *o, const Data *train, int sources) {
         usage_error(
             "%s--mix %s has %d weight%s, and the data came from %d path%s: give --mix one for each. "
             "A folder or a quoted glob is one path",
-            option_source(o, "mix") == FROM_CHECKPOINT ? "the checkpoint's " : "", o->mix, mix.count,
-            mix.count > 1 ? "s" : "", sources, sources > 1 ? "s" : "");
+            is_recorded(o, "mix") ? "the checkpoint's " : "", o->mix, mix.count, mix.count > 1 ? "s" : "",
+            sources, sources > 1 ? "s" : "");
     }
     for (int i = 0; i < mix.count; i++) {
         Range range = mix.sources[i].range = source_range(train, i);

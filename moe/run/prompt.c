@@ -39,7 +39,7 @@ Tokens prompt_tokens(Session *s) {
 
 void fit_window_to_prompt(Session *s) {
     Options *o = &s->o;
-    if (option_source(o, "seq-len") == FROM_USER) return;
+    if (is_given(o, "seq-len")) return;
     Tokens prompt = prompt_tokens(s);
     size_t needed = prompt.count + o->length;
     if (needed > (size_t)o->seq_len) {

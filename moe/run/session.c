@@ -44,14 +44,14 @@ static void compare_with_other_ranks(const Session *s) {
 
 // --grad-accum is each rank's, but a checkpoint holds the sum, so that a run keeps its batch on other ranks.
 static void count_micro_batches(Options *o) {
-    if (option_source(o, "grad-accum") == FROM_CHECKPOINT) {
+    if (is_recorded(o, "grad-accum")) {
         o->grad_accum = (int)ceil_div(o->micro_batches, ranks.count);
         if (o->micro_batches % ranks.count != 0 && is_lead()) {
             fprintf(stderr,
                     "note    a step grows from %d micro-batches to %d, so that %d ranks can share it\n",
                     o->micro_batches, o->grad_accum * ranks.count, ranks.count);
         }
-        if (o->grad_accum > 1 && option_source(o, "batch") == FROM_USER && is_lead()) {
+        if (o->grad_accum > 1 && is_given(o, "batch") && is_lead()) {
             fprintf(stderr, "note    --batch %d goes with the checkpoint's --grad-accum %d\n", o->batch,
                     o->grad_accum);
         }
@@ -103,7 +103,7 @@ void session_open(Session *s) {
 
     bool training = takes_gradients(o);
     if (training && o->data) fit_windows_to_data(s);
-    if (!training && option_source(o, "batch") != FROM_USER) {
+    if (!training && !is_given(o, "batch")) {
         int least = (int)MIN((size_t)LEAST_INFERENCE_TOKENS, s->data.train.count);
         o->batch = MAX(o->batch, least / o->seq_len);
         o->batch = MAX(1, MIN(o->batch, MOST_INFERENCE_TOKENS / o->seq_len));

@@ -107,7 +107,7 @@ void match_tokenizer(Dataset *d, Options *o, Tokenizer *ours) {
     Vocabulary v = {.example = first_path(&d->stream)};
     add_vocabulary(&v, &d->stream, true);
     add_vocabulary(&v, &d->val_stream, false);
-    if (option_source(o, "vocab-size") == FROM_DEFAULT) {
+    if (is_default(o, "vocab-size")) {
         o->vocab_size = v.tokenizer.count ? v.tokenizer.count : v.vocab_size;
     }
     if (is_shard(v.example)) {

@@ -22,8 +22,9 @@ static void a_recipe_is_only_defaults(void) {
             line = until_test_ends(format("%s --%s %s", line, row->name, recipe_value(row, preset)));
         }
         Options spelt = parse_options(line);
-        const char *name = NULL;
-        for (int i = 0; (name = stored_option(i)); i++) {
+        for (int i = 0; i < option_count; i++) {
+            if (option_table[i].storage == UNSTORED) continue;
+            const char *name = option_table[i].name;
             const char *a = until_test_ends(option_text(&fast, name)),
                        *b = until_test_ends(option_text(&spelt, name));
             test_context("--%s of %s", name, line);
