@@ -48,20 +48,12 @@ static double take_step(Session *s) {
 typedef struct {
     RunFolder folder;
     Saver saver;
-    Progress progress;
     Health health;
     double step_seconds, validation_seconds;  // in all
 } Run;
 
 static void require_finite(const Run *run, double value, const char *what, int step) {
     if (!isfinite(value)) saver_abandon(&run->saver, step, what);
-}
-
-static void show_warnings(Run *run, char *lines) {
-    if (!lines) return;
-    progress_clear(&run->progress);
-    fputs(lines, stderr);
-    free(lines);
 }
 
 static void record_step(Run *run, const Session *s, double seconds) {
@@ -73,14 +65,13 @@ static void record_step(Run *run, const Session *s, double seconds) {
     }
     require_finite(run, report->grad_norm, "gradient", step);
     if (saver_commit(&run->saver)) {
-        progress_clear(&run->progress);
+        progress_clear();
         saver_warn(&run->saver);
     }
     double lr = learning_rate(&s->o, s->position.ramp, step);
     run_log_step(&run->folder, step, s->position.tokens, lr, seconds, report, &s->o);
-
-    show_warnings(run, health_check(&run->health, report, step, &s->o));
-    progress_step(&run->progress, s, seconds);
+    health_check(stderr, &run->health, report, step, &s->o);
+    progress_step(s, seconds);
 }
 
 static Score validate(Run *run, Session *s) {
@@ -92,7 +83,7 @@ static Score validate(Run *run, Session *s) {
     require_finite(run, score.loss, "validation loss", step);
     run_log_validation(&run->folder, step, score);
     if (step == s->o.steps) return score;
-    progress_clear(&run->progress);
+    progress_clear();
     fprintf(stderr, "step %d  ", step);
     print_score(stderr, score);
     return score;
@@ -108,7 +99,7 @@ static Score run_steps(Run *run, Session *s) {
         run->step_seconds += seconds;
         if (is_lead()) record_step(run, s, seconds);
         if (step == o->steps || (o->eval_every > 0 && step % o->eval_every == 0)) score = validate(run, s);
-        show_warnings(run, saver_keep_weights(&run->saver, s));
+        saver_keep_weights(&run->saver, s);
 
         // Signals and clocks differ between ranks, so they vote.
         enum { STOP, SAVE, VOTES };
@@ -171,7 +162,7 @@ void train(Session *s) {
     if (is_lead() && o->resume) run_rewind(&run.folder, s->position.step);
     if (is_lead() && !o->resume) run.folder = run_create(o->out);
     run.saver = saver_start(s, &run.folder, seconds_now() - load_start);
-    if (is_lead()) run.progress = progress_start(s, run.folder.path);
+    if (is_lead()) progress_start(s, run.folder.path);
     run.health = health_start(o);
 
     Score score = run_steps(&run, s);

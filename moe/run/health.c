@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "moe/base/util.h"
+#include "moe/run/progress.h"
 
 #define DROP_LIMIT 0.05
 #define DEAD_SHARE 0.1      // of an even share
@@ -40,10 +41,8 @@ static void print_cure(FILE *out, Ailment ailment, const Options *o) {
     if (ailment == DROPPING) {
         fprintf(out, "Raise --capacity-factor (now %g; 0 drops nothing).", o->capacity_factor);
         if (o->capacity_factor <= 1) return;  // no balance would be good enough
-        fputs(" Or raise", out);
-    } else {
-        fputs("Raise", out);
     }
+    fputs(ailment == DROPPING ? " Or raise" : "Raise", out);
     fprintf(out, " --aux-weight (now %g) to %g, or %s.", o->aux_weight, MAX(0.01, 10 * o->aux_weight),
             o->bias_rate > 0 ? "raise --bias-rate" : "add --bias-rate 0.001");
 }
@@ -63,6 +62,7 @@ static void judge(FILE *out, Health *health, int l, int step, const Options *o) 
     if (ailment <= health->said[l]) return;
     health->said[l] = ailment;
 
+    progress_clear();
     fprintf(out, "warning: step %d: layer %d", step, l);
     if (collapsed) {
         fprintf(out, " has collapsed: expert %d takes %.0f%% of the picks (even is %.1f%%). It", busiest,
@@ -77,22 +77,14 @@ static void judge(FILE *out, Health *health, int l, int step, const Options *o) 
     fputc('\n', out);
 }
 
-char *health_check(Health *health, const Report *report, int step, const Options *o) {
-    if (step <= o->warmup + grace_steps(o)) return NULL;
+void health_check(FILE *out, Health *health, const Report *report, int step, const Options *o) {
+    if (step <= o->warmup + grace_steps(o)) return;
     for (int l = first_moe_layer(o); l < o->layers; l++) {
         health->totals[l].dropped += report->layers[l].dropped;
         for (int e = 0; e < o->experts; e++) health->totals[l].load[e] += report->layers[l].load[e];
     }
-    if (++health->steps < HEALTH_WINDOW) return NULL;
-
-    char *warnings = NULL;
-    size_t size = 0;
-    FILE *out = open_string(&warnings, &size);
+    if (++health->steps < HEALTH_WINDOW) return;
     for (int l = first_moe_layer(o); l < o->layers; l++) judge(out, health, l, step, o);
-    close_string(out);
     memset(health->totals, 0, o->layers * sizeof(RouterReport));
     health->steps = 0;
-    if (size > 0) return warnings;
-    free(warnings);
-    return NULL;
 }

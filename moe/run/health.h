@@ -1,6 +1,8 @@
 // Watching the routers, and saying in plain words when one has gone wrong and what helps.
 #pragma once
 
+#include <stdio.h>
+
 #include "moe/core/backend.h"
 
 enum { HEALTH_WINDOW = 50 };  // steps that are judged together, on their totals
@@ -18,6 +20,6 @@ typedef struct {
 double max_over_even(const RouterReport *layer, int experts);
 
 Health health_start(const Options *o);
-// Returns the warnings that this step brings, one a line and to free, or NULL. A layer's is not repeated.
-char *health_check(Health *health, const Report *report, int step, const Options *o);
+// Prints the warnings that this step brings. A layer's is not repeated.
+void health_check(FILE *out, Health *health, const Report *report, int step, const Options *o);
 void health_free(Health *health);

@@ -15,7 +15,15 @@
 #define TERMINAL_SECONDS 0.1  // between updates
 #define PIPE_SECONDS 2.0
 
-Progress progress_start(const Session *s, const char *folder) {
+static struct {
+    bool terminal;
+    int drawn;            // lines on the screen, to draw over
+    double shown_at;      // when
+    double step_seconds;  // a running mean
+    int steps;            // in this process
+} display;
+
+void progress_start(const Session *s, const char *folder) {
     const Options *o = &s->o;
     fprintf(stderr, "model   %d layers, dim %d, ", o->layers, o->dim);
     if (o->experts > 1) fprintf(stderr, "top %d of %d experts", o->top_k, o->experts);
@@ -40,14 +48,14 @@ Progress progress_start(const Session *s, const char *folder) {
     print_escaped(stderr, folder);
     fprintf(stderr, ", from step %d to %d\n", s->position.step, o->steps);
     const char *term = getenv("TERM");
-    return (Progress){.terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0)};
+    display.terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0);
 }
 
-static void print_status(const Progress *p, const Session *s) {
+static void print_status(const Session *s) {
     const Options *o = &s->o;
     const Report *report = &s->report;
-    double rate = report->tokens / p->step_seconds, dropped = 0;
-    long left = lround(p->step_seconds * (o->steps - s->position.step));
+    double rate = report->tokens / display.step_seconds, dropped = 0;
+    long left = lround(display.step_seconds * (o->steps - s->position.step));
     fprintf(stderr, "step %d/%d  loss %.4f  %.0f tokens/s  ", s->position.step, o->steps,
             report->loss / report->tokens, rate);
     double flops = rate * flops_per_token(o);
@@ -71,13 +79,13 @@ static void print_load(const RouterReport *layer, int experts, int shown) {
     }
 }
 
-void progress_clear(Progress *p) {
-    if (p->drawn > 0) fprintf(stderr, "\033[%dA\033[J", p->drawn);
-    p->drawn = 0;
+void progress_clear(void) {
+    if (display.drawn > 0) fprintf(stderr, "\033[%dA\033[J", display.drawn);
+    display.drawn = 0;
 }
 
 // Wrapping is off while it draws, and the layers are cut to the window, so the lines drawn can be counted.
-static void draw(Progress *p, const Session *s) {
+static void draw(const Session *s) {
     enum { LABEL_WIDTH = 35 };  // ahead of a layer's bars
     const Options *o = &s->o;
     struct winsize window = {0};
@@ -89,9 +97,9 @@ static void draw(Progress *p, const Session *s) {
     // The status and the cursor take a line each, and so does the note that something is hidden.
     bool hides = routed > 0 && (experts < o->experts || routed > window.ws_row - 2);
     int layers = MIN(routed, window.ws_row - 2 - hides);
-    progress_clear(p);
+    progress_clear();
     fputs("\033[?7l", stderr);
-    print_status(p, s);
+    print_status(s);
     for (int l = first; l < first + layers; l++) {
         const RouterReport *layer = &s->report.layers[l];
         fprintf(stderr, "\n  layer %-3d aux %5.2f  max %5.1fx  ", l, layer->aux / s->report.tokens,
@@ -105,21 +113,21 @@ static void draw(Progress *p, const Session *s) {
         if (experts < o->experts) fprintf(stderr, " %d of %d experts", o->experts - experts, o->experts);
     }
     fputs("\033[?7h\n", stderr);
-    p->drawn = 1 + layers + hides;
+    display.drawn = 1 + layers + hides;
 }
 
-void progress_step(Progress *p, const Session *s, double seconds) {
+void progress_step(const Session *s, double seconds) {
     const Options *o = &s->o;
     // The first step is slow, since it touches every page, so the second starts the mean afresh.
-    p->step_seconds += (seconds - p->step_seconds) / MIN(50, MAX(1, p->steps));
+    display.step_seconds += (seconds - display.step_seconds) / MIN(50, MAX(1, display.steps));
     double now = seconds_now();
-    bool due = now - p->shown_at >= (p->terminal ? TERMINAL_SECONDS : PIPE_SECONDS);
-    if (p->steps++ > 0 && !due && s->position.step < o->steps) return;
-    p->shown_at = now;
-    if (p->terminal) {
-        draw(p, s);
+    bool due = now - display.shown_at >= (display.terminal ? TERMINAL_SECONDS : PIPE_SECONDS);
+    if (display.steps++ > 0 && !due && s->position.step < o->steps) return;
+    display.shown_at = now;
+    if (display.terminal) {
+        draw(s);
     } else {
-        print_status(p, s);
+        print_status(s);
         for (int first = first_moe_layer(o), l = first; l < o->layers; l++) {
             fputs(l == first ? "  load " : " ", stderr);
             print_load(&s->report.layers[l], o->experts, o->experts);

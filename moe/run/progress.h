@@ -4,16 +4,8 @@
 #include "moe/run/run_folder.h"
 #include "moe/run/session.h"
 
-typedef struct {
-    bool terminal;
-    int drawn;            // lines on the screen, to draw over
-    double shown_at;      // when
-    double step_seconds;  // a running mean
-    int steps;            // in this process
-} Progress;
-
-Progress progress_start(const Session *s, const char *folder);
-void progress_step(Progress *p, const Session *s, double seconds);
+void progress_start(const Session *s, const char *folder);
+void progress_step(const Session *s, double seconds);
 // Makes way for a line that is to stay on the screen.
-void progress_clear(Progress *p);
+void progress_clear(void);
 void print_score(FILE *out, Score score);  // of a validation, as a line, and one for each source

@@ -7,6 +7,7 @@
 #include "moe/base/text.h"
 #include "moe/base/util.h"
 #include "moe/run/checkpoint.h"
+#include "moe/run/progress.h"
 
 #define DIVERGED_NATS 0.3  // over the run's lowest loss; a rise from restarting the schedule is smaller
 enum { CHECKUP_TOKENS = 2048 };
@@ -70,21 +71,21 @@ static const char *obstacle(const Saver *saver, const Session *s, const char *pa
     return NULL;
 }
 
-char *saver_keep_weights(Saver *saver, Session *s) {
+void saver_keep_weights(Saver *saver, Session *s) {
     int step = s->position.step;
-    if (s->o.keep_every <= 0 || step % s->o.keep_every != 0) return NULL;
+    if (s->o.keep_every <= 0 || step % s->o.keep_every != 0) return;
     double start = seconds_now();
     char *path = is_lead() ? run_weights_path(saver->run, step) : NULL;
     const char *reason = is_lead() ? obstacle(saver, s, path) : NULL;
     if (!ranks_any(reason)) {
         TensorFile file = write_if_finite(saver, s, WEIGHTS_ONLY, path);
         if (is_lead()) tensors_commit(&file);
+    } else if (is_lead()) {
+        progress_clear();
+        fprintf(stderr, "warning: step %d: %s is not kept: %s\n", step, file_name(path), reason);
     }
-    char *warning =
-        reason ? format("warning: step %d: %s is not kept: %s\n", step, file_name(path), reason) : NULL;
     free(path);
     saver->seconds += seconds_now() - start;
-    return warning;
 }
 
 bool saver_commit(Saver *saver) {

@@ -33,8 +33,7 @@ double saver_interval(double cost);
 bool saver_is_due(const Saver *saver, const Session *s);  // the lead's answer counts
 void saver_write(Saver *saver, Session *s);
 // Keeps this step's weights, if --keep-every asks for them. No checkpoint may be pending.
-// Returns a warning, to free, if they had to be left out; or else NULL.
-char *saver_keep_weights(Saver *saver, Session *s);
+void saver_keep_weights(Saver *saver, Session *s);
 // Puts a pending checkpoint in place. Returns true if a good one was set aside for it.
 bool saver_commit(Saver *saver);
 // If a good checkpoint has been set aside, says so on standard error, with the way back to it.

@@ -99,17 +99,19 @@ static const char *warnings_for(const char *options, const double load[4], doubl
     Options o = parse_options(until_test_ends(format("--layers 1 --experts 4 --warmup 50 %s", options)));
     Health health = health_start(&o);
     RouterReport *layer = until_test_ends(allocate(1, sizeof(RouterReport)));
-    const char *said = "";
+    char *said = NULL;
+    size_t size = 0;
+    FILE *out = open_string(&said, &size);
     for (int step = 1; step <= 1000; step++) {
         for (int e = 0; e < 4; e++) layer->load[e] = step <= until ? load[e] : 25;
         layer->dropped = step <= until ? dropped : 0;
-        char *warning = until_test_ends(health_check(&health, &(Report){.layers = layer}, step, &o));
-        if (warning) said = until_test_ends(format("%s%s", said, warning));
+        health_check(out, &health, &(Report){.layers = layer}, step, &o);
     }
+    close_string(out);
     health_free(&health);
     options_free(&o);
     test_context("%s: %s", options, said);
-    return said;
+    return until_test_ends(said);
 }
 
 static void warnings_wait_out_the_early_spike(void) {
