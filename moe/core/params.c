@@ -13,15 +13,12 @@ Shard param_shard(const Param *param, const Options *o, int rank) {
 
 static void add(Params *params, int layer, const char *name, Role role, Initializer init, Shape shape) {
     Param *p = &params->list[params->count++];
-    *p =
-        (Param){.role = role, .layer = layer, .shape = shape, .size = shape_size(shape), .initializer = init};
+    *p = (Param){.role = role, .layer = layer, .shape = shape, .initializer = init};
+    p->size = shape_size(shape);
     p->decayed = init == INIT_NORMAL;
     p->per_expert = role >= UP && role <= DOWN_BIAS && shape.dims[0] > 1;
-    if (layer < 0) {
-        snprintf(p->name, sizeof p->name, "%s", name);
-    } else {
-        snprintf(p->name, sizeof p->name, "layers.%d.%s", layer, name);
-    }
+    int prefix = layer < 0 ? 0 : snprintf(p->name, sizeof p->name, "layers.%d.", layer);
+    snprintf(p->name + prefix, sizeof p->name - prefix, "%s", name);
 }
 
 static void add_layer(Params *params, const Options *o, int l) {

@@ -45,12 +45,6 @@ static Data take_split(Data *data, Split split) {
     return taken;
 }
 
-static int count_split(const Data *data, Split split) {
-    int count = 0;
-    for (int i = 0; i < data->file_count; i++) count += data->files[i].name.split == split;
-    return count;
-}
-
 // For `eval` and --val-data, a folder with validation files stands for just those.
 static int keep_validation_files(Data *data) {
     bool *other = allocate(data->file_count, sizeof(bool));
@@ -241,7 +235,11 @@ void dataset_open(Dataset *d, Options *o, Tokenizer *tokenizer, DataRecord *reco
         goes_on = goes_on || keep_sources(&d->stream, o, record);  // its copies were left out then too
         hold_out_tenths(d, o);
     }
-    d->older_rule = is_recorded(o, "data") && !record->source_files;
+    bool is_older = is_recorded(o, "data") && !record->source_files;  // which later versions always record
+    for (int i = 0; is_older && i < d->stream.file_count; i++) {
+        Split split = d->stream.files[i].name.split;
+        d->older_rule |= split == VAL_SPLIT || split == TEST_SPLIT;
+    }
     open_sources(d, o, record, goes_on);
     if (o->command != TRAIN) return;
     record_stream(&d->stream, &o->data, &record->fingerprint);
@@ -278,10 +276,8 @@ static void print_left_out(int count, const char *reason) {
 }
 
 static void print_split(const Dataset *d, const Options *o) {
-    fprintf(stderr, "data    %zu tokens to train on, ", d->train.count);
-    if (d->leak) fprintf(stderr, "%zu to validate on", d->val.count);
-    if (!d->leak) fprintf(stderr, "%zu held out", d->val.count);
-    fprintf(stderr, ", vocabulary %d\n", o->vocab_size);
+    fprintf(stderr, "data    %zu tokens to train on, %zu %s, vocabulary %d\n", d->train.count, d->val.count,
+            d->leak ? "to validate on" : "held out", o->vocab_size);
     const Data *all = &d->stream;
     if (d->val_stream.files) {
         print_files("        training: ", all, "\n");
@@ -298,7 +294,7 @@ static void print_split(const Dataset *d, const Options *o) {
     }
     if (d->leak)
         print_line("note    nothing is held out of ", d->leak, ": it is both trained and validated on\n");
-    if (d->older_rule && count_split(all, VAL_SPLIT) + count_split(all, TEST_SPLIT)) {
+    if (d->older_rule) {
         fputs(
             "note    this run trains on files that are named for validation or testing, as it began. Give "
             "--data to hold them out\n",

@@ -25,7 +25,7 @@ typedef struct {
     // For the start-up lines
     int repeats, copies, other_splits;  // files that were left out
     const char *leak;                   // a file that is both trained on and validated on, or NULL
-    bool older_rule;                    // the files were chosen by a version that did not record its sources
+    bool older_rule;                    // an earlier version chose to train on files that we would hold out
 } Dataset;
 
 // A resumed run goes on with exactly the files that its checkpoint lists, so none of those is left out.

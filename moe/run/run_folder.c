@@ -139,13 +139,6 @@ char *run_weights_path(const RunFolder *run, int step) {
     return format("%s/" WEIGHTS_PREFIX "%06d.safetensors", run->path, step);
 }
 
-// The step that a file's name gives, if it is named as kept weights are; or else 0.
-static int weights_step(const char *name) {
-    if (strncmp(name, WEIGHTS_PREFIX, strlen(WEIGHTS_PREFIX)) != 0) return 0;
-    long step = strtol(name + strlen(WEIGHTS_PREFIX), NULL, 10);
-    return step > 0 && step <= INT32_MAX ? (int)step : 0;
-}
-
 // The log is synced before weights are kept, so it reaches the step of any that this run made.
 static bool are_own_weights(const char *path, int step, long last_logged) {
     char *key = format("\"step\":\"%d\"", step);
@@ -161,12 +154,13 @@ static void drop_later_weights(const RunFolder *run, int step, long last_logged)
     if (!folder) return;
     int dropped = 0;
     for (const struct dirent *entry; (entry = readdir(folder));) {
-        int kept = weights_step(entry->d_name);
-        if (kept <= step) continue;
-        char *path = run_weights_path(run, kept);
+        long kept = 0;
+        if (sscanf(entry->d_name, WEIGHTS_PREFIX "%10ld", &kept) != 1 || kept <= step || kept > INT32_MAX)
+            continue;
+        char *path = run_weights_path(run, (int)kept);
         if (kept <= last_logged) remove_file(format("%s" UNFINISHED_SUFFIX, path));
         if (strcmp(entry->d_name, file_name(path)) == 0) {
-            if (!are_own_weights(path, kept, last_logged)) {
+            if (!are_own_weights(path, (int)kept, last_logged)) {
                 fail("%s: is not from this run, and has a name that the run's own weights get. Move it away",
                      path);
             }
@@ -269,7 +263,7 @@ static void log_layer(FILE *out, const RouterReport *layer, double tokens, int e
     fprintf(out, "\"max_over_even\": %.6g, ", max_over_even(layer, experts));
     fprintf(out, "\"entropy\": %.6g, \"load\": [", layer->entropy / tokens);
     for (int e = 0; e < experts; e++) fprintf(out, "%s%.0f", e ? ", " : "", layer->load[e]);
-    fputc(']', out);
+    fputs("]}", out);
 }
 
 // `traffic` is summed over the ranks.
@@ -292,7 +286,6 @@ void run_log_step(RunFolder *run, int step, uint64_t tokens, double lr, double s
     for (int first = first_moe_layer(o), l = first; l < o->layers; l++) {
         fprintf(out, "%s{\"layer\": %d, ", l > first ? ", " : "", l);
         log_layer(out, &report->layers[l], report->tokens, o->experts);
-        fputc('}', out);
     }
     fputs("]}\n", out);
     check_written(run, fflush(out) == 0 && !ferror(out));

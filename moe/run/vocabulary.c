@@ -21,18 +21,24 @@ static char *tokenizer_path(const char *shard) {
     return path;
 }
 
+// Takes over `found`, which agrees with `ours`. A model learns to end a document with the separator of the
+// data that it is trained on.
+static void merge_tokenizer(Tokenizer *ours, Tokenizer found, bool trained_on) {
+    if (ours->kind == NO_TOKENIZER) {
+        tokenizer_adopt(ours, found);
+        return;
+    }
+    if (trained_on) tokenizer_add_stops(ours, &found);
+    tokenizer_free(&found);
+}
+
 static void add_tokenizer(Vocabulary *v, const char *path, bool trained_on) {
     TensorFile file = tensors_open(path);
     Tokenizer found = tokenizer_read(&file);
     tensors_close(&file);
     if (!tokenizers_agree(&v->tokenizer, &found))
         fail("%s: differs from the earlier shards' tokenizer", path);
-    if (v->tokenizer.kind == NO_TOKENIZER) {
-        v->tokenizer = found;
-        return;
-    }
-    if (trained_on) tokenizer_add_stops(&v->tokenizer, &found);
-    tokenizer_free(&found);
+    merge_tokenizer(&v->tokenizer, found, trained_on);
 }
 
 static void add_vocabulary(Vocabulary *v, const Data *data, bool trained_on) {
@@ -58,19 +64,15 @@ static void add_vocabulary(Vocabulary *v, const Data *data, bool trained_on) {
 // Text is bytes, unless the model has a tokenizer of its own.
 static void read_as_text(Dataset *d, const Options *o, Tokenizer *ours) {
     Tokenizer bytes = tokenizer_of_bytes();
-    if (ours->kind == NO_TOKENIZER) {
-        if (is_recorded(o, "vocab-size") && o->vocab_size > bytes.count) {
-            fail("%s: expected token shards for this model, which has no tokenizer, found text",
-                 first_path(&d->stream));
-        }
-        tokenizer_adopt(ours, bytes);
-        return;
+    if (ours->kind == NO_TOKENIZER && is_recorded(o, "vocab-size") && o->vocab_size > bytes.count) {
+        fail("%s: expected token shards for this model, which has no tokenizer, found text",
+             first_path(&d->stream));
     }
     if (!tokenizers_agree(ours, &bytes)) {
         data_encode(&d->stream, ours);
         data_encode(&d->val_stream, ours);
     }
-    tokenizer_free(&bytes);
+    merge_tokenizer(ours, bytes, false);
 }
 
 static void read_as_shards(Vocabulary *v, const Options *o, Tokenizer *ours) {
@@ -90,12 +92,7 @@ static void read_as_shards(Vocabulary *v, const Options *o, Tokenizer *ours) {
         usage_error("--vocab-size is %d, but the tokenizer beside %s needs at least %d", o->vocab_size,
                     v->example, v->tokenizer.count);
     }
-    if (ours->kind == NO_TOKENIZER) {
-        tokenizer_adopt(ours, v->tokenizer);
-    } else {
-        tokenizer_add_stops(ours, &v->tokenizer);  // it will learn to end a document with their separator
-        tokenizer_free(&v->tokenizer);
-    }
+    merge_tokenizer(ours, v->tokenizer, true);
 }
 
 static void set_vocab_size(Data *data, int vocab_size) {
