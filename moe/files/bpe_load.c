@@ -241,12 +241,8 @@ static void read_added_tokens(Bpe *b, const JsonValue *list) {
     }
 }
 
-static JsonTree parse(const BpeFile *file) {
-    return json_tree(&(Json){file->path, "tokenizer.json", file->json.at, file->json.size, 0});
-}
-
 Bpe *bpe_load(BpeFile file) {
-    JsonTree tree = parse(&file);
+    Json tree = json_parse(file.path, "tokenizer.json", file.json);
     Bpe *b = allocate(1, sizeof(Bpe));
     b->file = file;
     b->strings = tree.strings;
@@ -264,25 +260,23 @@ Bpe *bpe_load(BpeFile file) {
 
 int32_t bpe_bos(BpeFile file) {
     if (!strstr(file.json.at, "\"TemplateProcessing\"")) return NONE;  // most need not be parsed
-    JsonTree tree = parse(&file);
+    Json tree = json_parse(file.path, "tokenizer.json", file.json);
     Template template = {0};
     read_post_processor(&file, tree.root, &template);
-    free(tree.root);
-    free(tree.strings);
+    json_free(&tree);
     return template.text_at ? template.ids[template.text_at - 1] : NONE;
 }
 
 bool *bpe_special_tokens(BpeFile file) {
     bool *special = allocate(file.count, sizeof(bool));
     if (!strstr(file.json.at, "\"added_tokens\"")) return special;
-    JsonTree tree = parse(&file);
+    Json tree = json_parse(file.path, "tokenizer.json", file.json);
     JSON_EACH(added, json_get(tree.root, "added_tokens")) {
         const JsonValue *value = json_get(added, "id");
         long id = value ? strtol(text_of(value).at, NULL, 10) : NONE;
         if (id >= 0 && id < file.count) special[id] = has(added, "special", "true");
     }
-    free(tree.root);
-    free(tree.strings);
+    json_free(&tree);
     return special;
 }
 

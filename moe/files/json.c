@@ -6,22 +6,31 @@
 
 #include "moe/base/util.h"
 
-static __attribute__((noreturn)) void expected(const Json *json, const char *what) {
+// A tokenizer of 260,000 tokens has under 2 million values, nested 6 deep.
+enum { MOST_VALUES = 10 * 1000 * 1000, MOST_DEPTH = 32 };
+
+#define SCALAR_LETTERS "0123456789+-.EINaefilnrstuy"  // Python also writes NaN and Infinity
+
+static __attribute__((noreturn)) void expected(const Json *json, size_t at, const char *what) {
     fail("%s: its %s is malformed: expected %s at byte %zu of the JSON, found '%.16s'", json->path,
-         json->part ? json->part : "header", what, json->at, json->text + json->at);
+         json->part, what, at, json->source + at);
 }
 
+// ----------------------------------------------------------------------------------------------------------
+// Parsing
+
 static char peek(Json *json) {
-    if (json->text[json->at] <= ' ') json->at += strspn(json->text + json->at, " \t\r\n");
-    return json->text[json->at];
+    if (json->source[json->at] <= ' ') json->at += strspn(json->source + json->at, " \t\r\n");
+    return json->source[json->at];
 }
 
 static void expect(Json *json, char c) {
-    if (peek(json) != c) expected(json, (char[]){'\'', c, '\'', 0});
+    if (peek(json) != c) expected(json, json->at, (char[]){'\'', c, '\'', 0});
     json->at++;
 }
 
-bool json_next(Json *json, const char brackets[2], size_t index) {
+// Steps through an object or array. `index` counts its values so far.
+static bool has_next(Json *json, const char brackets[2], size_t index) {
     if (index == 0) expect(json, brackets[0]);
     if (peek(json) == brackets[1]) {
         json->at++;
@@ -35,8 +44,8 @@ bool json_next(Json *json, const char brackets[2], size_t index) {
 static unsigned code_unit(Json *json) {
     char digits[5] = {0};
     for (int i = 0; i < 4; i++) {
-        digits[i] = json->text[json->at];
-        if (!isxdigit((unsigned char)digits[i])) expected(json, "a hexadecimal digit");
+        digits[i] = json->source[json->at];
+        if (!isxdigit((unsigned char)digits[i])) expected(json, json->at, "a hexadecimal digit");
         json->at++;
     }
     return (unsigned)strtoul(digits, NULL, 16);
@@ -44,24 +53,24 @@ static unsigned code_unit(Json *json) {
 
 static uint32_t read_escape(Json *json) {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
-    char letter = json->text[json->at];
+    char letter = json->source[json->at];
     const char *known = letter ? strchr(letters, letter) : NULL;
-    if (!known && letter != 'u') expected(json, "an escape");
+    if (!known && letter != 'u') expected(json, json->at, "an escape");
     json->at++;
     unsigned code = known ? (unsigned)meanings[known - letters] : code_unit(json);
-    if (code >> 10 == 0xD800 >> 10 && strncmp(json->text + json->at, "\\u", 2) == 0) {
+    if (code >> 10 == 0xD800 >> 10 && strncmp(json->source + json->at, "\\u", 2) == 0) {
         json->at += 2;
         code = 0x10000 + ((code & 0x3FF) << 10) + (code_unit(json) & 0x3FF);
     }
     return code;
 }
 
-// Writes a string's contents and a NUL, which take no more room than it did with its quotes.
-static Slice read_string(Json *json, char *out) {
-    expect(json, '"');
+// A string's contents and a NUL take no more room than it did with its quotes.
+static Slice read_string(Json *json) {
+    char *out = json->strings + json->at++;
     size_t size = 0;
-    for (char c; (c = json->text[json->at]) != '"';) {
-        if ((unsigned char)c < ' ') expected(json, "the end of a string");
+    for (char c; (c = json->source[json->at]) != '"';) {
+        if ((unsigned char)c < ' ') expected(json, json->at, "the end of a string");
         json->at++;
         if (c == '\\') {
             size += utf8_write(read_escape(json), out + size);
@@ -74,103 +83,76 @@ static Slice read_string(Json *json, char *out) {
     return (Slice){out, size};
 }
 
-char *json_string(Json *json) {
-    if (peek(json) != '"') expected(json, "'\"'");
-    const char *start = json->text + json->at, *end = start + 1;
-    while (*end && *end != '"') end += *end == '\\' && end[1] ? 2 : 1;
-    char *string = allocate(end - start, 1);
-    size_t size = read_string(json, string).size;
-    if (strlen(string) != size) expected(json, "no NUL in the string that ends");
-    return string;
-}
-
-char *json_key(Json *json) {
-    char *key = json_string(json);
-    expect(json, ':');
-    return key;
-}
-
-size_t json_size(Json *json) {
-    peek(json);
-    size_t digits = strspn(json->text + json->at, "0123456789");
-    if (digits == 0 || digits > 18) expected(json, "a size");
-    size_t value = strtoull(json->text + json->at, NULL, 10);
-    json->at += digits;
-    return value;
-}
-
-bool json_null(Json *json) {
-    bool is_null = peek(json) == 'n' && strncmp(json->text + json->at, "null", 4) == 0;
-    if (is_null) json->at += 4;
-    return is_null;
-}
-
-void json_end(Json *json) {
-    peek(json);
-    if (json->at != json->size) expected(json, "the end");
-}
-
-// ----------------------------------------------------------------------------------------------------------
-// Trees
-
-// A tokenizer of 260,000 tokens has under 2 million values, nested 6 deep.
-enum { MOST_VALUES = 10 * 1000 * 1000, MOST_DEPTH = 32 };
-
-#define SCALAR_LETTERS "0123456789+-.EINaefilnrstuy"  // Python also writes NaN and Infinity
-
-typedef struct {
-    JsonTree tree;
-    int32_t count, room;
-    char *unused;  // of tree.strings
-} Builder;
-
-// A string, or else a number or a word, whose spelling is left for its reader to judge.
-static Slice keep_scalar(Json *json, Builder *b) {
-    Slice kept = {b->unused, 0};
-    if (peek(json) == '"') {
-        kept = read_string(json, b->unused);
-    } else {
-        const char *start = json->text + json->at;
-        while (start[kept.size] && strchr(SCALAR_LETTERS, start[kept.size])) kept.size++;
-        if (kept.size == 0) expected(json, "a value");
-        memcpy(b->unused, start, kept.size);
-        json->at += kept.size;
-    }
-    b->unused += kept.size + 1;
-    return kept;
+// A number or a word, whose spelling is left for its reader to judge.
+static Slice read_word(Json *json) {
+    const char *start = json->source + json->at;
+    char *out = json->strings + json->at;
+    size_t size = 0;
+    for (; start[size] && strchr(SCALAR_LETTERS, start[size]); size++) out[size] = start[size];
+    if (size == 0) expected(json, json->at, "a value");
+    json->at += size;
+    return (Slice){out, size};
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): MOST_DEPTH bounds it
-static void read_value(Json *json, Builder *b, Slice key, int depth) {
-    if (depth > MOST_DEPTH) expected(json, "no more than 32 levels of nesting");
-    if (b->count == MOST_VALUES) expected(json, "no more than 10 million values");
-    if (b->count == b->room)
-        b->tree.root = reallocate(b->tree.root, b->room = 2 * b->room + 64, sizeof(JsonValue));
-    int32_t index = b->count++;
-    JsonValue value = {.key = key, .text = {"", 0}, .kind = peek(json)};
+static void read_value(Json *json, Slice key, int depth) {
+    if (depth > MOST_DEPTH) expected(json, json->at, "no more than 32 levels of nesting");
+    if (json->count == MOST_VALUES) expected(json, json->at, "no more than 10 million values");
+    if (json->count == json->room)
+        json->root = reallocate(json->root, json->room = 2 * json->room + 64, sizeof(JsonValue));
+    int32_t index = json->count++;
+    JsonValue value = {.key = key, .kind = peek(json)};
+    value.text = (Slice){json->strings + json->at, 0};
     if (value.kind == '[') {
-        for (size_t i = 0; json_next(json, "[]", i); i++) read_value(json, b, (Slice){"", 0}, depth + 1);
+        for (size_t i = 0; has_next(json, "[]", i); i++) read_value(json, (Slice){"", 0}, depth + 1);
     } else if (value.kind == '{') {
-        for (size_t i = 0; json_next(json, "{}", i); i++) {
-            if (peek(json) != '"') expected(json, "a key");
-            Slice name = keep_scalar(json, b);
+        for (size_t i = 0; has_next(json, "{}", i); i++) {
+            if (peek(json) != '"') expected(json, json->at, "a key");
+            Slice name = read_string(json);
             expect(json, ':');
-            read_value(json, b, name, depth + 1);
+            read_value(json, name, depth + 1);
         }
+    } else if (value.kind == '"') {
+        value.text = read_string(json);
     } else {
-        value.text = keep_scalar(json, b);
-        if (value.kind != '"') value.kind = 0;
+        value.text = read_word(json);
+        value.kind = 0;
     }
-    value.span = b->count - index;
-    b->tree.root[index] = value;
+    value.span = json->count - index;
+    json->root[index] = value;
 }
 
-JsonTree json_tree(Json *json) {
-    Builder b = {.tree.strings = allocate(json->size + 1, 1)};
-    b.unused = b.tree.strings;
-    read_value(json, &b, (Slice){"", 0}, 1);
-    json_end(json);
-    return b.tree;
+Json json_parse(const char *path, const char *part, Slice source) {
+    Json json = {path, part, source.at, .strings = allocate(source.size + 1, 1)};
+    read_value(&json, (Slice){"", 0}, 1);
+    peek(&json);
+    if (json.at != source.size) expected(&json, json.at, "the end");
+    return json;
+}
+
+void json_free(Json *json) {
+    free(json->root);
+    free(json->strings);
+}
+
+// ----------------------------------------------------------------------------------------------------------
+// Reading the tree
+
+const JsonValue *json_require(const Json *json, const JsonValue *value, char kind) {
+    if (value->kind != kind) expected(json, value->text.at - json->strings, (char[]){'\'', kind, '\'', 0});
+    return value;
+}
+
+const char *json_string(const Json *json, Slice text) {
+    if (strlen(text.at) != text.size) expected(json, text.at - json->strings, "no NUL in the string");
+    return text.at;
+}
+
+size_t json_size(const Json *json, const JsonValue *value) {
+    Slice text = value->text;
+    if (value->kind || text.size > 18 || strspn(text.at, "0123456789") != text.size)
+        expected(json, text.at - json->strings, "a size");
+    return strtoull(text.at, NULL, 10);
 }
 
 const JsonValue *json_child(const JsonValue *parent, const JsonValue *child) {

@@ -1,4 +1,4 @@
-// Reading JSON: a value at a time for a safetensors header, or as a tree for a tokenizer.
+// Reading JSON into a tree, and writing its strings.
 #pragma once
 
 #include <stdbool.h>
@@ -6,22 +6,6 @@
 #include <stdio.h>
 
 #include "moe/base/text.h"
-
-// A reader that the caller steers. Anything unexpected fails, naming the file and the place.
-typedef struct {
-    const char *path;
-    const char *part;  // of that file; NULL for its header
-    const char *text;  // has a NUL after its `size` bytes
-    size_t size, at;
-} Json;
-
-// Steps through an object or array, as in: for (int i = 0; json_next(json, "{}", i); i++)
-bool json_next(Json *json, const char brackets[2], size_t index);
-char *json_key(Json *json);     // to free
-char *json_string(Json *json);  // to free
-size_t json_size(Json *json);
-bool json_null(Json *json);  // skips a null if one comes next
-void json_end(Json *json);
 
 // A tree lies flat in one array: each value is followed by those inside it.
 typedef struct {
@@ -32,11 +16,21 @@ typedef struct {
 } JsonValue;
 
 typedef struct {
-    JsonValue *root;  // to free
-    char *strings;    // to free
-} JsonTree;
+    const char *path, *part;  // for messages: a file, and what in it this is
+    const char *source;
+    size_t at;  // how much of that has been read
+    JsonValue *root;
+    int32_t count, room;  // of the values
+    char *strings;        // holds each value's key and text, at the place that it had in the source
+} Json;
 
-JsonTree json_tree(Json *json);
+// These fail on anything unexpected, naming the file and the place.
+Json json_parse(const char *path, const char *part, Slice source);  // which has a NUL after it
+const JsonValue *json_require(const Json *json, const JsonValue *value, char kind);
+const char *json_string(const Json *json, Slice text);  // a key or a text, which must hold no NUL
+size_t json_size(const Json *json, const JsonValue *value);
+
+void json_free(Json *json);
 
 // These take NULL for a value that is missing, so that look-ups can be chained.
 const JsonValue *json_get(const JsonValue *object, const char *key);  // NULL if it is missing or null

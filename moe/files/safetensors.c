@@ -37,7 +37,6 @@ static Tensor *append_tensor(TensorFile *file) {
     if ((count & (count - 1)) == 0) {
         file->tensors = reallocate(file->tensors, 2 * (size_t)count, sizeof(Tensor));
     }
-    file->tensors[count] = (Tensor){0};
     return &file->tensors[count];
 }
 
@@ -70,49 +69,42 @@ static void read_at(const TensorFile *file, size_t position, void *bytes, size_t
     }
 }
 
-static void parse_metadata(TensorFile *file, Json *json) {
-    if (json_null(json)) return;
-    for (size_t i = 0; json_next(json, "{}", i); i++) {
-        char *key = json_key(json), *value = json_string(json);
+static void parse_metadata(TensorFile *file, const Json *json, const JsonValue *metadata) {
+    JSON_EACH(entry, json_require(json, metadata, '{')) {
+        const char *key = json_string(json, entry->key);
         if (tensors_metadata(file, key)) fail("%s: its metadata has '%s' twice", file->path, key);
         if (file->metadata_count == MAX_METADATA) {
             fail("%s: has over %d metadata keys", file->path, MAX_METADATA);
         }
-        tensors_add_metadata(file, key, value);
-        free(key);
-        free(value);
+        tensors_add_metadata(file, key, json_string(json, json_require(json, entry, '"')->text));
     }
 }
 
-static int parse_sizes(Json *json, size_t *sizes, int most, const Tensor *tensor) {
+static int parse_sizes(size_t *sizes, int most, const Json *json, const JsonValue *list, const char *name) {
     int count = 0;
-    for (; json_next(json, "[]", count); count++) {
-        if (count == most) {
-            fail("%s: tensor %s has a list of over %d numbers", json->path, tensor->name, most);
-        }
-        sizes[count] = json_size(json);
+    JSON_EACH(number, json_require(json, list, '[')) {
+        if (count == most) fail("%s: tensor %s has a list of over %d numbers", json->path, name, most);
+        sizes[count++] = json_size(json, number);
     }
     return count;
 }
 
-static void parse_tensor(Tensor *tensor, Json *json) {
+static void parse_tensor(Tensor *tensor, const Json *json, const JsonValue *entry) {
     size_t offsets[2] = {0};
     int offset_count = 0;
-    tensor->shape.ndim = -1;
-    for (size_t i = 0; json_next(json, "{}", i); i++) {
-        char *key = json_key(json);
+    *tensor = (Tensor){.name = format("%s", entry->key.at), .shape.ndim = -1};
+    JSON_EACH(field, json_require(json, entry, '{')) {
+        const char *key = json_string(json, field->key);
         if (strcmp(key, "dtype") == 0) {
-            char *name = json_string(json);
+            const char *name = json_string(json, json_require(json, field, '"')->text);
             snprintf(tensor->dtype_name, sizeof tensor->dtype_name, "%s", name);
-            free(name);
         } else if (strcmp(key, "shape") == 0) {
-            tensor->shape.ndim = parse_sizes(json, tensor->shape.dims, MAX_DIMS, tensor);
+            tensor->shape.ndim = parse_sizes(tensor->shape.dims, MAX_DIMS, json, field, tensor->name);
         } else if (strcmp(key, "data_offsets") == 0) {
-            offset_count = parse_sizes(json, offsets, 2, tensor);
+            offset_count = parse_sizes(offsets, 2, json, field, tensor->name);
         } else {
             fail("%s: tensor %s has an unknown field '%s'", json->path, tensor->name, key);
         }
-        free(key);
     }
     if (!*tensor->dtype_name || tensor->shape.ndim < 0 || offset_count != 2 || offsets[0] > offsets[1]) {
         fail("%s: tensor %s needs a dtype, a shape and two rising data_offsets", json->path, tensor->name);
@@ -191,23 +183,19 @@ TensorFile tensors_open(const char *path) {
     size_t file_size = 0;
     TensorFile file = {.path = format("%s", path),
                        .fd = open_regular(path, "a safetensors file", &file_size)};
-    Json json = {.path = path, .size = header_size(&file, file_size)};
-    char *text = allocate(json.size + 1, 1);
-    read_at(&file, 8, text, json.size);
-    json.text = text;
-    file.data_start = 8 + json.size;
-    for (size_t i = 0; json_next(&json, "{}", i); i++) {
-        char *key = json_key(&json);
-        if (strcmp(key, "__metadata__") == 0) {
-            parse_metadata(&file, &json);
-            free(key);
-        } else {
-            Tensor *tensor = append_tensor(&file);
-            tensor->name = key;
-            parse_tensor(tensor, &json);
+    size_t size = header_size(&file, file_size);
+    char *text = allocate(size + 1, 1);
+    read_at(&file, 8, text, size);
+    file.data_start = 8 + size;
+    Json json = json_parse(path, "header", (Slice){text, size});
+    JSON_EACH(entry, json.root) {
+        if (strcmp(json_string(&json, entry->key), "__metadata__") != 0) {
+            parse_tensor(append_tensor(&file), &json, entry);
+        } else if (entry->kind || !json_is(entry, "null")) {
+            parse_metadata(&file, &json, entry);
         }
     }
-    json_end(&json);
+    json_free(&json);
     free(text);
     check_layout(&file, file_size);
     return file;

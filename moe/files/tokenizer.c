@@ -66,11 +66,10 @@ Tokenizer tokenizer_read(const TensorFile *file) {
 
 size_t tokenizer_context(const Tokenizer *t, const char *path) {
     if (!t->settings || !strstr(t->settings, "max_position_embeddings")) return 0;
-    JsonTree tree = json_tree(&(Json){path, "tokenizer.settings", t->settings, t->settings_size, 0});
+    Json tree = json_parse(path, "tokenizer.settings", (Slice){t->settings, t->settings_size});
     const JsonValue *value = json_get(json_get(tree.root, "config"), "max_position_embeddings");
     size_t context = value ? strtoull(value->text.at, NULL, 10) : 0;
-    free(tree.root);
-    free(tree.strings);
+    json_free(&tree);
     return context;
 }
 
