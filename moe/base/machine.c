@@ -50,8 +50,7 @@ static double least_on_path(const char *tree, char *path, double (*limit_of)(con
     return least;
 }
 
-// This process's groups are listed as "0::/job/step" in version 2, and "3:cpu,cpuacct:/job/step" in
-// version 1.
+// A process's groups are listed as "0::/job/step" in version 2, and "3:cpu,cpuacct:/job/step" in version 1.
 static double group_limit(const char *root, const char *controller, double (*limit_of)(const char *folder)) {
     char *list = format("%s/proc/self/cgroup", root), line[4096];
     FILE *file = fopen(list, "r");
@@ -99,8 +98,7 @@ Limit memory_limit(const char *root) {
 char *describe_limits(const char *root) {
     Limit cores = core_limit(root), memory = memory_limit(root);
     char *text = NULL;
-    size_t size = 0;
-    FILE *out = open_string(&text, &size);
+    FILE *out = open_string(&text, NULL);
     if (cores.set_by) fprintf(out, "limit   cores: %.3g, set by %s\n", cores.amount, cores.set_by);
     if (memory.set_by) {
         fprintf(out, "limit   memory: %s, set by %s\n", human_bytes((size_t)memory.amount).text,

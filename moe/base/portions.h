@@ -1,8 +1,7 @@
 // Tensors move between files and models a portion at a time, so no second copy of a whole one is in memory:
 //
-//     for (Portion c = portions_of(0, size); next_portion(&c);) { fill c.floats, which is elements c.offset
-//     on; ...
-//     }
+//     for (Portion c = portions_of(0, size); next_portion(&c);)
+//         move c.count elements, from c.offset on, through c.floats
 #pragma once
 
 #include <stdbool.h>

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "moe/base/system.h"
@@ -20,8 +21,7 @@ static bool is_set(const char *variable) {
 // the process id, the open files and the ignored signals, so that a launcher or nohup notices nothing.
 //
 // A wake-up costs some tens of microseconds, which would be a tenth of a small model's step. So a thread
-// spins for about that long first, and threads_keep_pace sees to it that the spinning stops when it does
-// harm.
+// spins for about that long first, and threads_keep_pace stops the spinning when it does harm.
 void threads_wait_passively(char **argv) {
     if (!HAS_OPENMP || is_set("OMP_WAIT_POLICY")) return;
     if (setenv("OMP_WAIT_POLICY", "passive", true) != 0) return;
@@ -74,15 +74,13 @@ typedef struct {
 
 static int most_threads;  // or 0, if the user chose them
 static Usage last_look;
-static int wait_looks = 1,
-           looks_left;  // the wait doubles while the crowd stays, so a passing one costs little
+// The wait doubles while the crowd stays, so a passing one costs little.
+static int wait_looks = 1, looks_left;
 
 static Usage usage_now(void) {
     struct rusage usage = {0};
     getrusage(RUSAGE_SELF, &usage);
-    double cpu = (double)(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
-                 (double)(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) / 1e6;
-    return (Usage){seconds_now(), cpu, usage.ru_nivcsw};
+    return (Usage){seconds_now(), (double)clock() / CLOCKS_PER_SEC, usage.ru_nivcsw};
 }
 
 void threads_start_pace(int asked) {

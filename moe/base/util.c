@@ -18,29 +18,26 @@ static char *format_list(const char *format, va_list arguments) {
 void (*on_failure)(int status);
 
 // Messages quote file names and file contents, so they are escaped like any other foreign text.
-static void print_error(int status, const char *format, va_list arguments) {
+static __attribute__((noreturn)) void exit_with(int status, const char *format, va_list arguments) {
     char *message = format_list(format, arguments);
     fputs("error: ", stderr);
     if (on_failure) on_failure(status);
     print_escaped(stderr, message);
     fputc('\n', stderr);
     free(message);
+    exit(status);
 }
 
 void fail(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    print_error(1, format, arguments);
-    va_end(arguments);
-    exit(1);
+    exit_with(1, format, arguments);
 }
 
 void usage_error(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    print_error(2, format, arguments);
-    va_end(arguments);
-    exit(2);
+    exit_with(2, format, arguments);
 }
 
 char *format(const char *format, ...) {
@@ -64,7 +61,8 @@ void *reallocate(void *memory, size_t count, size_t size) {
 }
 
 FILE *open_string(char **text, size_t *size) {
-    FILE *stream = open_memstream(text, size);
+    static _Thread_local size_t unwanted;
+    FILE *stream = open_memstream(text, size ? size : &unwanted);
     if (!stream) fail("out of memory");
     return stream;
 }

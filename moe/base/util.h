@@ -23,7 +23,7 @@ __attribute__((returns_nonnull)) void *reallocate(void *memory, size_t count, si
 PRINTF_LIKE __attribute__((returns_nonnull)) char *format(const char *format, ...);
 
 // A stream that writes to a growing string, which is complete, and the caller's to free, once it is closed.
-FILE *open_string(char **text, size_t *size);
+FILE *open_string(char **text, size_t *size);  // `size` may be NULL
 void close_string(FILE *stream);
 
 // "1.5 GB" or "3.41 M". The text lives until the end of the calling statement.

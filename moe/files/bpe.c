@@ -146,8 +146,7 @@ static void encode_word(Encoder *e, Slice word) {
 }
 
 // ----------------------------------------------------------------------------------------------------------
-// The pre-split. Nearly all tokenizers use one of three patterns, so each is a function, with no regex
-// engine.
+// The pre-split. Nearly all tokenizers use one of three patterns, so each is a function, and not a regex.
 
 enum { OTHER = 0, ANY_CLASS = LETTER | NUMBER | SPACE };
 

@@ -23,8 +23,6 @@ Tokens bpe_encode(Bpe *bpe, Slice text, const char *source);  // `source` names 
 void bpe_drop_doubled(const Bpe *bpe, Tokens *tokens);
 void bpe_free(Bpe *bpe);
 
-// The token that goes right before every text, or -1. This works for tokenizers that bpe_load refuses, too.
-int32_t bpe_bos(BpeFile file);
-// For each id, whether it is marked as special, as separators and BOS are. To free. This works for them all
-// too.
-bool *bpe_special_tokens(BpeFile file);
+// These work for tokenizers that bpe_load refuses, too.
+int32_t bpe_bos(BpeFile file);           // the token that goes right before every text, or -1
+bool *bpe_special_tokens(BpeFile file);  // whether each id is special, as separators and BOS are; to free

@@ -1,5 +1,4 @@
-// Reading Hugging Face's tokenizer.json into the tables that bpe.c works from. Nothing in the file is
-// trusted.
+// Reading Hugging Face's tokenizer.json into the tables that bpe.c works from. Nothing in it is trusted.
 
 #include <stdlib.h>
 

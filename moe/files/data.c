@@ -75,8 +75,7 @@ void data_encode(Data *data, Tokenizer *tokenizer) {
 
 char *data_paths(const Data *data) {
     char *list = NULL;
-    size_t size = 0;
-    FILE *out = open_string(&list, &size);
+    FILE *out = open_string(&list, NULL);
     for (int i = 0; i < data->file_count; i++) {
         char *path = absolute_path(data->files[i].name.path);
         fprintf(out, "%s%s", i ? "\n" : "", path);
@@ -86,17 +85,14 @@ char *data_paths(const Data *data) {
     return list;
 }
 
+static int compare_with_file(const void *position, const void *file) {
+    const DataFile *f = file;
+    size_t at = *(const size_t *)position;
+    return (at >= f->first + f->count) - (at < f->first);
+}
+
 static const DataFile *file_at(const Data *data, size_t position) {
-    int low = 0, high = data->file_count - 1;
-    while (low < high) {
-        int middle = (low + high) / 2;
-        if (position < data->files[middle].first + data->files[middle].count) {
-            high = middle;
-        } else {
-            low = middle + 1;
-        }
-    }
-    return &data->files[low];
+    return bsearch(&position, data->files, data->file_count, sizeof(DataFile), compare_with_file);
 }
 
 // Also moves `f` on to the file that holds this position.

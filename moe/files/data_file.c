@@ -98,10 +98,10 @@ static void describe_npy(DataFile *f) {
 }
 
 static void describe(DataFile *f) {
-    if (f->size >= 12 && memcmp(f->map, "\x93NUMPY", 6) == 0 && is_shard(f->name.path)) {
-        describe_npy(f);
-    } else if (!is_shard(f->name.path)) {
+    if (!is_shard(f->name.path)) {
         describe_text(f);
+    } else if (f->size >= 12 && memcmp(f->map, "\x93NUMPY", 6) == 0) {
+        describe_npy(f);
     } else if (f->size == 0) {
         fail("%s: expected token ids, found an empty file", f->name.path);
     } else if (has_extension(f->name.path, "npy")) {
@@ -188,13 +188,10 @@ void data_file_encode(DataFile *f, Tokenizer *tokenizer) {
     f->width = sizeof *f->encoded;
 }
 
-static const uint8_t *token_bytes(const DataFile *f) {
-    return f->encoded ? (const uint8_t *)f->encoded : f->map + f->header;
-}
-
 uint32_t data_file_token(const DataFile *f, size_t index) {
     being_read = f;
-    const uint8_t *bytes = token_bytes(f) + (f->skipped + index) * f->width;
+    const uint8_t *tokens = f->encoded ? (const uint8_t *)f->encoded : f->map + f->header;
+    const uint8_t *bytes = tokens + (f->skipped + index) * f->width;
     uint32_t id = bytes[0];
     if (f->width == 2) memcpy(&id, bytes, 2);
     if (f->width == 4) memcpy(&id, bytes, 4);

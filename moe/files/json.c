@@ -186,8 +186,7 @@ void json_write_string(FILE *out, const char *text) {
 
 void json_write_escaped(FILE *out, const char *text) {
     char *escaped = NULL;
-    size_t size = 0;
-    FILE *stream = open_string(&escaped, &size);
+    FILE *stream = open_string(&escaped, NULL);
     print_escaped(stream, text);
     close_string(stream);
     json_write_string(out, escaped);

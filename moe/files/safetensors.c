@@ -25,8 +25,7 @@ size_t dtype_size(Dtype dtype) {
 
 static char *shape_text(Shape shape) {
     char *text = NULL;
-    size_t size = 0;
-    FILE *out = open_string(&text, &size);
+    FILE *out = open_string(&text, NULL);
     for (int i = 0; i < shape.ndim; i++) fprintf(out, "%s%zu", i ? ", " : "", shape.dims[i]);
     close_string(out);
     return text;

@@ -203,8 +203,7 @@ void tokenizer_add_stops(Tokenizer *t, const Tokenizer *other) {
 // The token that the tokenizer puts first; or else the one between documents; or else a line end.
 int32_t tokenizer_start(const Tokenizer *t) {
     int32_t id = t->kind == TABLE_TOKENIZER ? bpe_bos(bpe_file(t)) : -1;
-    // data/prepare.py's stop id is its separator. An imported model, which has settings, may stop at a turn's
-    // end.
+    // prepare.py's stop id is its separator. An imported model, which has settings, may stop at a turn's end.
     if (id < 0 && t->stop_count && !t->settings) id = t->stop_ids[0];
     if (id < 0) id = find_token(t, ends_of_text);
     if (id < 0 && t->stop_count) id = t->stop_ids[0];

@@ -198,8 +198,7 @@ void ranks_join(void) {
     if (!is_lead() && !freopen("/dev/null", "w", stdout)) fail("cannot open /dev/null");
 
     int sockets[MAX_RANKS];
-    rendezvous(sockets, &launch);
-    link_count = is_lead() ? ranks.count - 1 : 1;
+    link_count = rendezvous(sockets, &launch);
     for (int i = 0; i < link_count; i++) links[i].fd = sockets[i];
 
     sigset_t all, before;  // signals are for the main thread

@@ -160,7 +160,7 @@ static int call_lead(const Address *address, const Launch *launch, double deadli
     fail("did not find rank 0 at %s within %d s (MOE_TIMEOUT): %s", address->name, launch->timeout, reason);
 }
 
-void rendezvous(int *sockets, const Launch *launch) {
+int rendezvous(int *sockets, const Launch *launch) {
     Address address = find_address(launch);
     double deadline = seconds_now() + launch->timeout;
     if (launch->rank == 0) {
@@ -168,7 +168,7 @@ void rendezvous(int *sockets, const Launch *launch) {
     } else {
         sockets[0] = call_lead(&address, launch, deadline);
     }
-    for (int i = 0; i < (launch->rank == 0 ? launch->count - 1 : 1); i++) {
-        set_patience(sockets[i], launch->timeout);
-    }
+    int count = launch->rank == 0 ? launch->count - 1 : 1;
+    for (int i = 0; i < count; i++) set_patience(sockets[i], launch->timeout);
+    return count;
 }
