@@ -296,8 +296,7 @@ void add_options_metadata(TensorFile *file, const Options *o) {
     stored.eval_batches = (int)ceil_div(o->eval_windows, o->batch);
     if (!has_preset(o)) stored.preset = UNSET;
     char *names = NULL;
-    size_t size = 0;
-    FILE *output_options = open_string(&names, &size);
+    FILE *output_options = open_string(&names, NULL);
     for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
         if (spec->storage == UNSTORED) continue;
         char *text = option_text(&stored, spec->name);

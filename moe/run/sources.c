@@ -7,8 +7,7 @@
 
 char *count_source_files(const Data *data, int sources) {
     char *counts = NULL;
-    size_t size = 0;
-    FILE *out = open_string(&counts, &size);
+    FILE *out = open_string(&counts, NULL);
     for (int source = 0, first = 0, end = 0; source < sources; source++, first = end) {
         while (end < data->file_count && data->files[end].name.source == source) end++;
         fprintf(out, "%s%d", source ? "," : "", end - first);
