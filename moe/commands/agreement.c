@@ -11,20 +11,54 @@
 #include "moe/core/option_table.h"
 #include "moe/files/json.h"
 
+// A model's picks on the survey.
+typedef struct {
+    uint8_t *bits;  // [tokens, layers, experts], with each token's layer padded to whole bytes
+    double *load;   // [layers, experts]
+} Picks;
+
 typedef struct {
     double agreement;
     double chance;  // what it would be if each model's picks were shuffled among the tokens
 } Match;
 
+static Picks record_picks(Session *s, const Survey *survey) {
+    size_t E = s->o.experts, L = survey->layers, width = ceil_div(E, 8), done = 0;
+    Picks picks = {allocate(survey->tokens, L * width), allocate(L * E, sizeof(double))};
+    float *routes = allocate(s->o.seq_len * E, sizeof(float));
+    for (const Window *w = survey->windows; w < survey->windows + survey->window_count; w++) {
+        route_window(s, survey->data, *w);
+        for (size_t l = 0; l < L; l++) {
+            read_routing(s, ACT_ROUTE, survey->first_layer + (int)l, *w, routes);
+            for (size_t i = 0; i < w->length * E; i++) {
+                if (routes[i] == UNPICKED) continue;
+                size_t token = done + i / E, e = i % E;
+                picks.bits[(token * L + l) * width + e / 8] |= 1 << e % 8;
+                picks.load[l * E + e]++;
+            }
+        }
+        done += w->length;
+    }
+    free(routes);
+    return picks;
+}
+
+static void picks_free(Picks picks) {
+    free(picks.bits);
+    free(picks.load);
+}
+
 // The picks that both made, over the mean of their counts, which differ with top-k or under expert choice.
-static Match match_layer(LayerCensus a, LayerCensus b, size_t tokens, size_t E) {
+static Match match_layer(Picks a, Picks b, const Survey *survey, size_t E, size_t l) {
+    size_t width = ceil_div(E, 8);
     double shared = 0, expected = 0, mean_picks = 0;
-    for (size_t i = 0; i < ceil_div(tokens * E, 8); i++)
-        shared += __builtin_popcount(a.picked[i] & b.picked[i]);
-    for (size_t e = 0; e < E; e++) {
-        double a_load = a.together[e * E + e], b_load = b.together[e * E + e];
-        mean_picks += (a_load + b_load) / 2;
-        expected += a_load * b_load / (double)tokens;
+    for (size_t token = 0; token < survey->tokens; token++) {
+        size_t first = (token * survey->layers + l) * width;
+        for (size_t i = first; i < first + width; i++) shared += __builtin_popcount(a.bits[i] & b.bits[i]);
+    }
+    for (size_t i = l * E; i < (l + 1) * E; i++) {
+        mean_picks += (a.load[i] + b.load[i]) / 2;
+        expected += a.load[i] * b.load[i] / (double)survey->tokens;
     }
     return mean_picks > 0 ? (Match){shared / mean_picks, expected / mean_picks} : (Match){1, 1};
 }
@@ -63,30 +97,38 @@ static void require_comparable(const char *path, const Session *s) {
     session_close(&other);
 }
 
-// Runs another checkpoint, and prints how it agrees with our census.
-static void compare(const char *path, const Session *s, const Survey *survey, const Census *ours) {
+// Runs another checkpoint, and fills in a match for each layer. Returns its step.
+static long compare(const char *path, const Session *s, const Survey *survey, Picks ours, Match *matches) {
     Session other = {.backend = s->backend, .o = options_for(path, &s->o)};
     session_open(&other);
     long step = strtol(tensors_metadata(&other.checkpoint, "step"), NULL, 10);
     session_load(&other);
-    Census theirs = census_take(&other, survey, true);
-    bool json = s->o.json;
-    fputs(json ? "{\"checkpoint\": " : "\n", stdout);
-    (json ? json_write_escaped : print_escaped)(stdout, path);
-    printf(json ? ", \"step\": %ld, \"layers\": [" : ", at step %ld\nlayer   agree  by chance\n", step);
-    for (int l = 0; l < survey->layers; l++) {
-        Match match = match_layer(ours->layers[l], theirs.layers[l], survey->tokens, s->o.experts);
-        int layer = survey->first_layer + l;
-        if (json) {
-            printf("%s{\"layer\": %d, \"agreement\": %.6g, \"chance\": %.6g}", l ? ", " : "", layer,
-                   match.agreement, match.chance);
-        } else {
-            printf("%5d  %5.1f%%  %8.1f%%\n", layer, 100 * match.agreement, 100 * match.chance);
-        }
-    }
-    if (json) fputs("]}", stdout);
-    census_free(&theirs);
+    Picks theirs = record_picks(&other, survey);
+    for (int l = 0; l < survey->layers; l++) matches[l] = match_layer(ours, theirs, survey, s->o.experts, l);
+    picks_free(theirs);
     session_close(&other);
+    return step;
+}
+
+static void print_table(const char *path, long step, const Match *matches, const Survey *survey) {
+    putchar('\n');
+    print_escaped(stdout, path);
+    printf(", at step %ld\nlayer   agree  by chance\n", step);
+    for (int l = 0; l < survey->layers; l++) {
+        printf("%5d  %5.1f%%  %8.1f%%\n", survey->first_layer + l, 100 * matches[l].agreement,
+               100 * matches[l].chance);
+    }
+}
+
+static void print_json(const char *path, long step, const Match *matches, const Survey *survey) {
+    fputs("{\"checkpoint\": ", stdout);
+    json_write_escaped(stdout, path);
+    printf(", \"step\": %ld, \"layers\": [", step);
+    for (int l = 0; l < survey->layers; l++) {
+        printf("%s{\"layer\": %d, \"agreement\": %.6g, \"chance\": %.6g}", l ? ", " : "",
+               survey->first_layer + l, matches[l].agreement, matches[l].chance);
+    }
+    fputs("]}", stdout);
 }
 
 void report_agreement(Session *s, const Survey *survey) {
@@ -97,7 +139,7 @@ void report_agreement(Session *s, const Survey *survey) {
         require_comparable(path, s);
         paths[count++] = path;
     }
-    Census ours = census_take(s, survey, true);
+    Picks ours = record_picks(s, survey);
     s->backend->destroy(s->model);
     s->model = NULL;
 
@@ -108,12 +150,15 @@ void report_agreement(Session *s, const Survey *survey) {
         print_escaped(stdout, s->o.checkpoint);
         printf(", over %zu tokens\n", survey->tokens);
     }
+    Match *matches = allocate(survey->layers, sizeof(Match));
     for (int i = 0; i < count; i++) {
+        long step = compare(paths[i], s, survey, ours, matches);
         if (s->o.json && i > 0) fputs(", ", stdout);
-        compare(paths[i], s, survey, &ours);
+        (s->o.json ? print_json : print_table)(paths[i], step, matches, survey);
     }
     if (s->o.json) puts("]}");
-    census_free(&ours);
+    free(matches);
+    picks_free(ours);
     free((void *)paths);
     free(list);
 }

@@ -205,7 +205,7 @@ void inspect(Session *s) {
     } else {
         for (int f = 0; f < in.survey.data->file_count && s->o.length > 0 && !s->o.json; f++)
             show_text(&in, f);
-        in.census = census_take(s, &in.survey, false);
+        in.census = census_take(s, &in.survey);
         (s->o.json ? print_json : print_tables)(&in);
         census_free(&in.census);
     }

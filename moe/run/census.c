@@ -58,23 +58,20 @@ static int32_t *list_tokens(Census *census, Session *s, const Survey *survey) {
     return places;
 }
 
-// `token` is its number in the survey, and `place` that of its id in the census.
-static void count_token(LayerCensus *layer, const float *route, size_t E, int file, size_t token, int place) {
+static void count_token(LayerCensus *layer, const float *route, size_t E, int file, int place) {
     int picks[MAX_EXPERTS], count = 0;
     for (size_t e = 0; e < E; e++) {
         if (route[e] != UNPICKED) picks[count++] = (int)e;
     }
     for (int i = 0; i < count; i++) {
-        size_t bit = token * E + picks[i];
-        if (layer->picked) layer->picked[bit / 8] |= 1 << bit % 8;
         layer->by_file[file * E + picks[i]]++;
         layer->by_token[place * E + picks[i]]++;
         for (int j = 0; j < count; j++) layer->together[picks[i] * E + picks[j]]++;
     }
 }
 
-Census census_take(Session *s, const Survey *survey, bool to_compare) {
-    size_t E = s->o.experts, done = 0;
+Census census_take(Session *s, const Survey *survey) {
+    size_t E = s->o.experts;
     Census census = {.experts = s->o.experts, .layer_count = survey->layers};
     int32_t *places = list_tokens(&census, s, survey);
     census.layers = allocate(survey->layers, sizeof(LayerCensus));
@@ -82,7 +79,6 @@ Census census_take(Session *s, const Survey *survey, bool to_compare) {
         census.layers[l].by_file = allocate(survey->data->file_count * E, sizeof(uint32_t));
         census.layers[l].by_token = allocate(census.id_count * E, sizeof(uint32_t));
         census.layers[l].together = allocate(E * E, sizeof(uint32_t));
-        if (to_compare) census.layers[l].picked = allocate(ceil_div(survey->tokens * E, 8), 1);
     }
     float *routes = allocate(s->o.seq_len * E, sizeof(float));
     for (const Window *w = survey->windows; w < survey->windows + survey->window_count; w++) {
@@ -90,10 +86,9 @@ Census census_take(Session *s, const Survey *survey, bool to_compare) {
         for (int l = 0; l < survey->layers; l++) {
             read_routing(s, ACT_ROUTE, survey->first_layer + l, *w, routes);
             for (int t = 0; t < w->length; t++) {
-                count_token(&census.layers[l], routes + t * E, E, w->file, done + t, places[s->inputs[t]]);
+                count_token(&census.layers[l], routes + t * E, E, w->file, places[s->inputs[t]]);
             }
         }
-        done += w->length;
     }
     free(routes);
     free(places);
@@ -105,7 +100,6 @@ void census_free(Census *census) {
         free(census->layers[l].by_file);
         free(census->layers[l].by_token);
         free(census->layers[l].together);
-        free(census->layers[l].picked);
     }
     free(census->layers);
     free(census->ids);

@@ -29,7 +29,6 @@ typedef struct {
     uint32_t *by_file;   // [files, E]
     uint32_t *by_token;  // [distinct tokens, E]
     uint32_t *together;  // [E, E] tokens that picked both experts, so the diagonal is each one's picks
-    uint8_t *picked;     // only to compare models: a bit for each of [the survey's tokens, E]
 } LayerCensus;
 
 typedef struct {
@@ -39,7 +38,7 @@ typedef struct {
     LayerCensus *layers;  // from the survey's first layer
 } Census;
 
-Census census_take(Session *s, const Survey *survey, bool to_compare);
+Census census_take(Session *s, const Survey *survey);
 void census_free(Census *census);
 
 // An expert's share of a layer's picks: in one file, or with ALL_FILES in all of them.
