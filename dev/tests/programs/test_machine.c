@@ -103,8 +103,10 @@ static void small_work_gets_few_threads(void) {
 // OpenMP prints its settings. How long a thread spins is GOMP_SPINCOUNT in gcc's, and KMP_BLOCKTIME in
 // clang's.
 static bool threads_sleep(const char *prefix) {
-    const char *err =
-        succeeds("OMP_DISPLAY_ENV=verbose %s " TRAIN_MICRO " --steps 1 --threads 2", prefix).err;
+    const char *err = succeeds("unset OMP_WAIT_POLICY GOMP_SPINCOUNT; OMP_DISPLAY_ENV=verbose %s " TRAIN_MICRO
+                               " --steps 1 --threads 2",
+                               prefix)
+                          .err;
     return contains(err, "GOMP_SPINCOUNT = '3000'") || contains(err, "KMP_BLOCKTIME='1");
 }
 

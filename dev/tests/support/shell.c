@@ -5,6 +5,8 @@
 #include <ftw.h>
 #include <libgen.h>
 #include <math.h>
+#include <signal.h>
+#include <spawn.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,12 +18,13 @@
 #include "moe/base/random.h"
 #include "moe/base/system.h"
 
-enum { TEXT_SIZE = 20000, HANG_SECONDS = 300 };
+enum { TEXT_SIZE = 20000, HANG_SECONDS = 300, MOST_COMMANDS = 64 };
 
 static struct {
     char *project, *programs, *path;
     void **owned;
     int owned_count;
+    pid_t running[MOST_COMMANDS];
 } folder;
 
 static void require(bool ok, const char *what) {
@@ -115,6 +118,7 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
 }
 
 void shell_leave(void) {
+    alarm(0);
     require(chdir(folder.project) == 0, "leave their folder");
     require(nftw(folder.path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) == 0, "remove their folder");
     for (int i = 0; i < folder.owned_count; i++) free(folder.owned[i]);
@@ -125,41 +129,59 @@ void shell_leave(void) {
 // ----------------------------------------------------------------------------------------------------------
 // Commands
 
-static void set_environment(void) {
-    char *sanitizer = format("exitcode=%d", SANITIZER_STATUS);
-    setenv("PATH", until_test_ends(format("%s:%s", folder.programs, getenv("PATH"))), true);
-    setenv("PROJECT", folder.project, true);
-    setenv("ASAN_OPTIONS", sanitizer, true);  // its default is 1, which is also a clean refusal's
-    setenv("UBSAN_OPTIONS", sanitizer, true);
-    setenv("OMP_NUM_THREADS", "1", true);
-    unsetenv("OMP_WAIT_POLICY");
-    setenv("TERM", "xterm", true);
-    unsetenv("NO_COLOR");
-    free(sanitizer);
+// The trainer starts a second time unless it finds this set, and AddressSanitizer is slow to start.
+#ifdef __SANITIZE_ADDRESS__
+#define WAIT_POLICY "export OMP_WAIT_POLICY=passive GOMP_SPINCOUNT=3000\n"
+#else
+#define WAIT_POLICY "unset OMP_WAIT_POLICY\n"
+#endif
+
+// What the shell runs ahead of each command. A sanitizer's own status is 1, which is also a clean refusal's.
+// The limit on processor time ends a job that outlives the tests.
+#define PRELUDE                                                                            \
+    "export PATH=\"$1:$PATH\" PROJECT=\"$2\" ASAN_OPTIONS=exitcode=%d OMP_NUM_THREADS=1; " \
+    "export UBSAN_OPTIONS=$ASAN_OPTIONS TERM=xterm; unset NO_COLOR; ulimit -t %d; shift 2; " WAIT_POLICY
+
+static void end_hung_commands(int number) {
+    for (int i = 0; i < MOST_COMMANDS; i++) {
+        if (folder.running[i]) kill(folder.running[i], number);
+    }
 }
 
-// Takes over both outputs.
+// The place of this command in the list, or a free place for 0.
+static pid_t *place_of(pid_t id) {
+    for (int i = 0; i < MOST_COMMANDS; i++) {
+        if (folder.running[i] == id) return &folder.running[i];
+    }
+    fail("the tests have lost track of their commands");
+}
+
+// Takes over both outputs. fork would copy the page tables, which a sanitizer makes very large.
 static pid_t spawn(const char *command, int out, int err) {
+    extern char **environ;
     test_context("%s", command);
     require(out >= 0 && err >= 0, "open a command's output");
-    pid_t id = fork();
-    require(id >= 0, "fork");
-    if (id == 0) {
-        set_environment();
-        dup2(out, STDOUT_FILENO);
-        dup2(err, STDERR_FILENO);
-        alarm(HANG_SECONDS);
-        execl("/bin/sh", "sh", "-c", command, (char *)NULL);
-        _exit(127);
-    }
+    char *script = until_test_ends(format(PRELUDE "%s", SANITIZER_STATUS, HANG_SECONDS, command));
+    char *arguments[] = {"sh", "-c", script, "sh", folder.programs, folder.project, NULL};
+    posix_spawn_file_actions_t outputs;
+    posix_spawn_file_actions_init(&outputs);
+    posix_spawn_file_actions_adddup2(&outputs, out, STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&outputs, err, STDERR_FILENO);
+    pid_t *id = place_of(0);
+    errno = posix_spawn(id, "/bin/sh", &outputs, NULL, arguments, environ);
+    require(errno == 0, "start a shell");
+    posix_spawn_file_actions_destroy(&outputs);
     close(out);
     close(err);
-    return id;
+    signal(SIGALRM, end_hung_commands);
+    alarm(HANG_SECONDS);
+    return *id;
 }
 
 static int wait_for(pid_t id) {
     int status = 0;
     require(waitpid(id, &status, 0) == id, "wait for a command");
+    *place_of(id) = 0;
     return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
