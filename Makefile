@@ -18,6 +18,7 @@ PROGRAMS = train_moe train_moe_f64 train_moe_cuda train_moe_emu train_moe_sim
 
 .SUFFIXES:
 .DELETE_ON_ERROR:
+.PRECIOUS: $(BUILD)/%.cuda.o $(BUILD)/%.emu.o $(BUILD)/%.sim.o
 .PHONY: all run clean install uninstall dist FORCE
 all: train_moe
 
@@ -61,6 +62,7 @@ $(BUILD)/train_moe.o $(BUILD)/train_moe_f64.o: train_moe.c $(BUILD)/flags
 	$(COMPILE) $(if $(filter %_f64.o,$@),$(FLOAT64)) '-Dmain=__attribute__((weak)) main' -c $< -o $@
 
 $(BUILD)/libmoe.a: $(patsubst %.c,$(BUILD)/%.o,$(wildcard moe/*/*.c))
+$(BUILD)/lib%.a:
 	$(RM) $@ && $(AR) rcs $@ $^
 
 $(BUILD)/train_moe $(BUILD)/train_moe_f64: %: %.o $(BUILD)/libmoe.a
@@ -119,7 +121,9 @@ TUNE_FLAG = $(if $(TUNE),'-DTUNE=$(subst $(comma),;,$(TUNE))')
 gencode = '-gencode=arch=compute_$(1),code=[sm_$(1),compute_$(1)]'
 HOPPER_CODE = -gencode=arch=compute_90a,code=sm_90a $(if $(filter 100,$(CUDA_ARCHS)),,-gencode=arch=compute_90,code=compute_90)
 
-NVCC_FLAGS = -std=c++17 -O3 -lineinfo -I. -Xcompiler -Wall,-Wextra -Xptxas -warn-spills $(LIBRARY_FLAGS) $(TUNE_FLAG) $(NVCC_EXTRA) \
+# For the host's code. nvcc always optimises the kernels.
+HOST_OPT = -O3
+NVCC_FLAGS = -std=c++17 $(HOST_OPT) -lineinfo -I. -Xcompiler -Wall,-Wextra -Xptxas -warn-spills $(LIBRARY_FLAGS) $(TUNE_FLAG) $(NVCC_EXTRA) \
              $(foreach arch,$(CUDA_ARCHS),$(if $(filter 90,$(arch)),$(HOPPER_CODE),$(call gencode,$(arch))))
 CUDA_LIBS = $(BUILD)/libmoe.a $(if $(OPENMP),-Xcompiler -fopenmp) $(CUBLAS_LIBS) $(NCCL_LIBS)
 
@@ -131,9 +135,7 @@ $(BUILD)/%.cuda.o: %.cu $(BUILD)/toolkit
 	$(NVCC) $(NVCC_FLAGS) $(DEPEND) -c $< -o $@
 
 $(BUILD)/%.cuda: $(BUILD)/%.cuda.o $(BUILD)/libmoe.a
-	$(NVCC) $< $(CUDA_LIBS) -o $@
-
-.PRECIOUS: $(BUILD)/%.cuda.o
+	$(NVCC) $(filter %.o,$^) $(CUDA_LIBS) -o $@
 
 $(BUILD)/train_moe_cuda $(BUILD)/train_moe_emu $(BUILD)/train_moe_sim: $(BUILD)/train_moe_%: $(BUILD)/train_moe.%
 	cp -f $< $@

@@ -1,6 +1,8 @@
 # The emulator, the simulator, the kernel ladders, benchmarks and experiments. Those that need Python set it up in $(ENV).
 
-.PHONY: env kernels kernel-counts
+EXPERIMENTS = ablation bench speedrun scaling numerics
+
+.PHONY: env kernels kernel-counts serial-share $(EXPERIMENTS)
 
 # ---- The environment. conda-forge has a PyTorch without CUDA, which is far smaller; plain venv works too.
 
@@ -28,7 +30,7 @@ $(LLAMA)/bin/llama-completion:
 	micromamba create -q -y -p $(abspath $(LLAMA)) -c conda-forge 'llama.cpp=9222=cpu*'
 
 # ---- The emulator. The C++ compiler builds any PATH.cu as $(BUILD)/PATH.emu, to run on the CPU.
-# To link other objects with it:  $(CXX) $(LDFLAGS) OBJECTS $(EMU_LIBS), with $(EMU_ARCHIVES) among the prerequisites.
+# Any other object among that target's prerequisites is linked with it.
 
 # EMU_OPT is for the .cu file alone: -O0 to step through it, or add sanitizers here and to LDFLAGS.
 EMU_OPT ?= -O2 -g1
@@ -41,7 +43,6 @@ EMU_ARCHIVES = $(BUILD)/libemu.a $(BUILD)/libmoe.a
 EMU_LIBS = $(EMU_ARCHIVES) -Wl,-T,dev/emu/shared.ld $(if $(OPENMP),-fopenmp) -pthread -lm
 
 $(BUILD)/libemu.a: $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard dev/emu/*.cpp))
-	$(RM) $@ && $(AR) rcs $@ $^
 
 $(BUILD)/dev/emu/%.o: dev/emu/%.cpp $(BUILD)/toolkit
 	@mkdir -p $(@D)
@@ -52,21 +53,18 @@ $(BUILD)/%.emu.o: %.cu $(BUILD)/toolkit
 	$(CXX) $(EMU_FLAGS) $(DEPEND) -c $< -o $@
 
 $(BUILD)/%.emu: $(BUILD)/%.emu.o $(EMU_ARCHIVES)
-	$(CXX) $(LDFLAGS) $< $(EMU_LIBS) -o $@
-
-.PRECIOUS: $(BUILD)/%.emu.o
+	$(CXX) $(LDFLAGS) $(filter %.o,$^) $(EMU_LIBS) -o $@
 
 # ---- The simulator. nvcc builds any PATH.cu as $(BUILD)/PATH.sim, with its PTX as plain text and no machine code, and
 # dev/emu/sim/ takes the place of CUDA's runtime. SIM_ARCH=80 is for an older card's PTX.
 
 SIM_ARCH ?= 90a
-SIM_FLAGS = -std=c++17 -O2 -lineinfo -I. -include dev/emu/sim/sim.h $(LIBRARY_FLAGS) $(TUNE_FLAG) $(NVCC_EXTRA) \
+SIM_FLAGS = -std=c++17 $(HOST_OPT) -lineinfo -I. -include dev/emu/sim/sim.h $(LIBRARY_FLAGS) $(TUNE_FLAG) $(NVCC_EXTRA) \
             -gencode=arch=compute_$(SIM_ARCH),code=compute_$(SIM_ARCH) -Xfatbin -compress=false
 SIM_ARCHIVES = $(BUILD)/libsim.a $(EMU_ARCHIVES)
 SIM_LIBS = $(BUILD)/libsim.a $(EMU_LIBS)
 
 $(BUILD)/libsim.a: $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard dev/emu/sim/*.cpp))
-	$(RM) $@ && $(AR) rcs $@ $^
 
 # An instruction is a loop over 32 lanes, which should become a few vector instructions.
 $(BUILD)/dev/emu/sim/%.o: EMU_OWN_OPT = -O2 -g1 -ftree-vectorize -fno-math-errno -fno-trapping-math
@@ -80,8 +78,6 @@ $(BUILD)/%.sim.o: %.cu $(BUILD)/toolkit $(BUILD)/sim_arch
 
 $(BUILD)/%.sim: $(BUILD)/%.sim.o $(SIM_ARCHIVES)
 	$(CXX) $(LDFLAGS) $(filter %.o,$^) $(SIM_LIBS) -o $@
-
-.PRECIOUS: $(BUILD)/%.sim.o
 
 # ---- The kernel ladders
 
@@ -99,13 +95,7 @@ $(CPU_LADDERS): $(BUILD)/%: %.c $(BUILD)/flags $(HARNESS)
 CUDA_LADDERS = $(BUILD)/dev/cuda/ladders
 
 $(CUDA_LADDERS).emu.o: EMU_OPT = -O1 -g1
-$(CUDA_LADDERS).sim: $(BUILD)/dev/ladder/ladder.o
-
-$(CUDA_LADDERS).emu: %: %.o $(HARNESS) $(EMU_ARCHIVES)
-	$(CXX) $(LDFLAGS) $(filter %.o,$^) $(EMU_LIBS) -o $@
-
-$(CUDA_LADDERS).cuda: %: %.o $(HARNESS)
-	$(NVCC) $(filter %.o,$^) $(CUDA_LIBS) -o $@
+$(CUDA_LADDERS).cuda $(CUDA_LADDERS).emu $(CUDA_LADDERS).sim: $(HARNESS)
 
 # ---- make kernels: checks and times every ladder. LADDER=cpu/gemm, VARIANT=packed and SHAPE=square choose by a part
 # of the name. Without a GPU, or with EMULATE=1, the simulator checks the CUDA variants and counts their work.
@@ -113,9 +103,9 @@ $(CUDA_LADDERS).cuda: %: %.o $(HARNESS)
 chosen = $(strip $(foreach name,$(1),$(if $(findstring $(or $(LADDER),dev/),$(name)),$(name))))
 CHOSEN_CPU = $(addprefix $(BUILD)/,$(call chosen,$(CPU_LADDERS:$(BUILD)/%=%)))
 CHOSEN_CUDA = $(call chosen,$(addprefix dev/cuda/,rmsnorm router dispatch attention gemm_forward gemm_gradient layer))
-HAVE_GPU = $(if $(EMULATE),,$(shell nvidia-smi -L 2>/dev/null | grep '^GPU'))
+HAVE_GPU = $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
 CUDA_LADDER_PROGRAM = $(and $(filter kernels,$(MAKECMDGOALS)),$(CHOSEN_CUDA),$(HAVE_CUDA),\
-                            $(CUDA_LADDERS).$(if $(HAVE_GPU),cuda,sim))
+                            $(CUDA_LADDERS).$(if $(EMULATE),sim,$(if $(HAVE_GPU),cuda,sim)))
 
 kernels: $(CHOSEN_CPU) $(CUDA_LADDER_PROGRAM)
 	$(if $(CHOSEN_CPU)$(CHOSEN_CUDA),,$(error no ladder's name contains "$(LADDER)"))
@@ -126,13 +116,15 @@ kernels: $(CHOSEN_CPU) $(CUDA_LADDER_PROGRAM)
 kernel-counts: $(CUDA_LADDERS).sim
 	python3 dev/ladder/refresh_counts.py $< docs/kernels.md
 
-# ---- make ablation: the aux weight against its controls. DATA=my.txt as for `make run`; OUT= names the folder.
+# ---- The experiments. Each takes DATA=my.txt as `make run` does, and passes ARGS on.
 
+$(EXPERIMENTS): $(ENV)/.ready train_moe $(BUILD)/corpus.txt
+
+# The aux weight against its controls. OUT= names the folder.
 ABLATION_MODEL = --layers 2 --dim 64 --heads 4 --experts 8 --top-k 2 --expert-dim 64 --capacity-factor 1.25 \
                  --batch 16 --seq-len 64 --steps 800 --lr 3e-3 --warmup 50 --eval-batches 100
 
-.PHONY: ablation
-ablation: $(ENV)/.ready train_moe $(BUILD)/corpus.txt
+ablation:
 	$(ENV_PYTHON) dev/sweep.py --out "$${OUT:-runs/ablation-$$(basename $(TEXT) .txt)}" \
 	    --vary aux-weight 0 1e-4 1e-3 1e-2 1e-1 \
 	    --also 'aux-weight=20: --aux-weight 20' \
@@ -141,13 +133,22 @@ ablation: $(ENV)/.ready train_moe $(BUILD)/corpus.txt
 	    --also 'dense: --experts 1 --top-k 1 --expert-dim 128' \
 	    -- --data $(TEXT) $(ABLATION_MODEL) $(ARGS)
 
-# ---- make bench: training steps beside PyTorch, and the other commands beside their peers. DATA=my.txt as for
-# `make run`; ARGS=--help lists the options.
-
-.PHONY: bench
-bench: $(ENV)/.ready train_moe $(BUILD)/corpus.txt $(if $(shell command -v micromamba),$(LLAMA)/bin/llama-completion)
+# Training steps beside PyTorch, and the other commands beside their peers. ARGS=--help lists the options.
+bench: $(if $(shell command -v micromamba),$(LLAMA)/bin/llama-completion)
 	$(ENV_PYTHON) dev/bench.py --data $(TEXT) $(if $(filter %/llama-completion,$^),--llama $(LLAMA)/bin/llama-bench) \
 	    --disk $(BUILD) $(ARGS)
+
+# speedrun: loss against time for both recipes, a dense model and transformers' Mixtral; ARGS='--peer none -- --preset fine'.
+# scaling: the same beside the best dense model, and against the number of experts, on 20 MB or more; ARGS='--seconds 30'.
+speedrun scaling:
+	$(ENV_PYTHON) dev/$@.py --data $(TEXT) $(ARGS)
+
+# One batch through every trainer and precision. Without a GPU, the emulator runs the CUDA. ARGS='--experts 16 --gate
+# sigmoid' chooses the model.
+CUDA_TRAINER ?= $(if $(HAVE_GPU),train_moe_cuda,train_moe_emu)
+
+numerics: train_moe_f64 $(CUDA_TRAINER)
+	$(ENV_PYTHON) dev/numerics.py --data $(TEXT) --cuda $(CUDA_TRAINER) $(ARGS)
 
 # ---- make serial-share: how much of a step runs on one thread only. It needs gcc. ARGS='--preset fine' goes to the trainer.
 
@@ -155,30 +156,6 @@ WRAPPED = GOMP_parallel GOMP_single_start GOMP_barrier moe_main
 $(BUILD)/serial_share: $(BUILD)/dev/checks/serial_share.o $(BUILD)/train_moe.o $(BUILD)/libmoe.a
 	$(CC) $(LINK_FLAGS) $(WRAPPED:%=-Wl,--wrap=%) $^ -lm -o $@
 
-.PHONY: serial-share
 serial-share: $(BUILD)/serial_share $(BUILD)/corpus.txt
 	$(RM) -r $<.run
 	$< --data $(TEXT) --threads 1 --steps 10 --eval-batches 1 --length 0 --save no --out $<.run $(ARGS)
-
-# ---- make speedrun: loss against time for both recipes, a dense model and transformers' Mixtral. DATA=my.txt as for
-# `make run`; ARGS='--peer none -- --preset fine' goes to dev/speedrun.py.
-
-.PHONY: speedrun
-speedrun: $(ENV)/.ready train_moe $(BUILD)/corpus.txt
-	$(ENV_PYTHON) dev/speedrun.py --data $(TEXT) $(ARGS)
-
-# ---- make scaling: loss against time beside the best dense model, and against the number of experts. DATA=my.txt
-# should have 20 MB or more; ARGS='--seconds 30' goes to dev/scaling.py.
-
-.PHONY: scaling
-scaling: $(ENV)/.ready train_moe $(BUILD)/corpus.txt
-	$(ENV_PYTHON) dev/scaling.py --data $(TEXT) $(ARGS)
-
-# ---- make numerics: one batch through every trainer and precision. Without a GPU, the emulator runs the CUDA.
-# ARGS='--experts 16 --gate sigmoid' chooses the model.
-
-CUDA_TRAINER ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),train_moe_cuda,train_moe_emu)
-
-.PHONY: numerics
-numerics: $(ENV)/.ready train_moe train_moe_f64 $(CUDA_TRAINER) $(BUILD)/corpus.txt
-	$(ENV_PYTHON) dev/numerics.py --data $(TEXT) --cuda $(CUDA_TRAINER) $(ARGS)

@@ -3,19 +3,24 @@
 # make gpu-check    for a machine that has one
 # make format       lays out the C, CUDA and Python as `make lint` wants them
 
-CPU_CHECKS = check-python check-sanitizers check-builds lint
+CPU_CHECKS = check-sanitizers check-python check-builds lint
 CUDA_CHECKS = check-cuda-sanitizers check-spills lint-cuda check-cute
 SIM_CHECKS = check-sim-parity check-sim-products check-sim-planted check-sim-tests check-counts
 SETUP_CHECKS = check-toolkits check-without-nccl check-launchers check-llama check-macos
 KERNEL_CHECKS = check-cuda-kernels compile-cuda-kernels check-cpu-kernels lint-cuda-kernels
 # The longest come first, so that no core waits for another at the end.
-CHECKS = check-sim-parity $(CPU_CHECKS) $(SETUP_CHECKS) $(KERNEL_CHECKS) $(CUDA_CHECKS) $(SIM_CHECKS)
+CHECKS = $(CPU_CHECKS) check-sim-parity $(SETUP_CHECKS) $(KERNEL_CHECKS) $(CUDA_CHECKS) $(SIM_CHECKS)
 
-.PHONY: test test-emulator format tidy downloads record-counts gpu-check check check-cuda check-sim check-kernels $(CHECKS)
+.PHONY: test test-emulator format tidy downloads prepare record-counts gpu-check check check-cuda check-sim check-kernels \
+        check-sm75 $(CHECKS)
 check: $(CHECKS)
 check-cuda: $(CUDA_CHECKS)
 check-sim: $(SIM_CHECKS)
 check-kernels: $(KERNEL_CHECKS)
+
+# make returns to a target whose prerequisites were not ready only after it has started all the others. So CI builds
+# these first, or the long checks that need them would run last, with a core idle.
+prepare: train_moe train_moe_f64 $(BUILD)/test_moe_sim $(BUILD)/train_moe_sim $(CUDA_LADDERS).sim $(CUDA_LADDERS).emu
 
 # Some tests start more threads than there are cores, and a thread that spins then holds up the one that it waits for.
 test $(CHECKS): export OMP_WAIT_POLICY = passive
@@ -25,7 +30,8 @@ ifdef TIMES
 SHELL = dev/checks/timed.sh $(TIMES) $@
 endif
 
-SANITIZE = -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# With gcc's shared runtimes, each of the tests' thousands of commands would be slower to start and to end.
+SANITIZE = -g1 -fsanitize=address,undefined -fno-sanitize-recover=all $(call accepts,-static-libasan -static-libubsan)
 NVCC_STRICT = -Werror all-warnings -Xcompiler -Werror -Xptxas -Werror
 WITH_MAKE = MAKE='$(MAKE)' BUILD='$(BUILD)'
 # Any word from a compiler is a fault: a warning, a spill, or a note that ptxas had to serialise a wgmma.
@@ -35,11 +41,11 @@ SILENTLY = dev/checks/silently.sh
 
 CUDA12 ?= $(BUILD)/cuda12
 MAC_LIBOMP = $(BUILD)/mac-libomp
-from_conda = $(if $(or $(CI),$(shell command -v micromamba)),$(1))
+HAVE_CONDA := $(or $(CI),$(shell command -v micromamba))
 PIP_INSTALL = $(ENV_PYTHON) -m pip install -q --target $@
 
 downloads: $(addprefix $(ENV)/,.ready transformers4 cutlass zig) \
-           $(call from_conda,$(CUDA12)/bin/nvcc $(LLAMA)/bin/llama-completion $(MAC_LIBOMP))
+           $(if $(HAVE_CONDA),$(CUDA12)/bin/nvcc $(LLAMA)/bin/llama-completion $(MAC_LIBOMP))
 
 # The previous major version, which exports must also load in. Only test_hf.py puts it on its path.
 $(ENV)/transformers4: | $(ENV)/.ready
@@ -78,6 +84,13 @@ endif
 # These are told what the program is linked with, so they are compiled again if that changes.
 $(foreach test,model/test_cuda ranks/test_ranks ranks/test_launch,$(BUILD)/dev/tests/$(test).o): $(BUILD)/toolkit
 
+# The same tests serve the simulator and a real GPU.
+TEST_CUDA = $(BUILD)/dev/tests/model/test_cuda
+tests_on = $(TEST_OBJECTS:%/test_cuda.o=%/test_cuda.ON_$(1).o)
+$(TEST_CUDA).ON_SIMULATOR.o $(TEST_CUDA).ON_GPU.o: $(TEST_CUDA).%.o: dev/tests/model/test_cuda.c $(BUILD)/flags
+	@mkdir -p $(@D)
+	$(COMPILE) -D$* -c $< -o $@
+
 # The CUDA trainer's objects serve the tests too, once their main is weak.
 $(BUILD)/%.test.o: $(BUILD)/%.o
 	objcopy --weaken-symbol=main $< $@
@@ -107,7 +120,7 @@ TIDY_CUDA = $(call tidied,train_moe.cu dev/emu/*.cpp dev/emu/sim/*.cpp)
 TIDY_LADDERS = $(call tidied,dev/cuda/ladders.cu)
 
 # The emulator must define CUDA's reserved names, and in one instance of a template two sizes may be equal.
-$(TIDY_CUDA) $(TIDY_LADDERS): TIDY = --checks=-bugprone-reserved-identifier,-bugprone-branch-clone
+$(TIDY_CUDA) $(TIDY_LADDERS) lint-cuda: TIDY = --checks=-bugprone-reserved-identifier,-bugprone-branch-clone
 $(TIDY_LADDERS): TIDY += --header-filter=dev/cuda/
 TIDY_AS.c = $(LANGUAGE) -fopenmp-simd
 TIDY_AS.cpp = $(EMU_COMMON)
@@ -120,8 +133,7 @@ $(BUILD)/%.tidy: % $(filter %.h %.cuh train_moe.%,$(NATIVE_SOURCES)) .clang-tidy
 tidy: $(TIDY_LADDERS) $(TIDY_CUDA) $(TIDY_C)
 lint-cuda-kernels: $(TIDY_LADDERS)
 lint-cuda: $(TIDY_CUDA)
-	clang-tidy --quiet --checks=-bugprone-reserved-identifier,-bugprone-branch-clone dev/tests/model/test_cuda.c \
-	    -- $(LANGUAGE) -DON_EMULATOR
+	clang-tidy --quiet $(TIDY) dev/tests/model/test_cuda.c -- $(LANGUAGE) -DON_EMULATOR
 
 # ---- The CPU trainer and the Python tools
 
@@ -157,11 +169,15 @@ STRICT = $(BUILD)/strict
 LATER_CARDS = $(filter-out 75 80,$(GENERATIONS))
 PTXAS = $(SILENTLY) $(CUDA_HOME)/bin/ptxas -warn-spills -o $@
 
-check-spills: check-without-nccl $(LATER_CARDS:%=$(STRICT)/sm_%.cubin)
-	$(MAKE) $(STRICT)/train_moe_cuda BUILD=$(STRICT) CFLAGS=-O0 CUDA_ARCHS=75 NVCC_EXTRA='$(NVCC_STRICT)'
+check-spills: check-sm75 check-without-nccl $(LATER_CARDS:%=$(STRICT)/sm_%.cubin)
 	$(MAKE) $(STRICT)/all/dev/emu/tests/plain.cuda.o BUILD=$(STRICT)/all CUDA_ARCHS='$(GENERATIONS)'
 
+# This one has a user's flags. The host's code is the same for every card, so the others do not optimise it.
+check-sm75:
+	$(MAKE) $(STRICT)/train_moe_cuda BUILD=$(STRICT) CFLAGS=-O0 CUDA_ARCHS=75 NVCC_EXTRA='$(NVCC_STRICT)'
+
 $(BUILD)/train_moe.sim.o: SIM_FLAGS += $(if $(CI),$(NVCC_STRICT))
+$(BUILD)/train_moe.sim.o: HOST_OPT = -O0
 
 $(STRICT)/sm_90.cubin: $(BUILD)/train_moe.sim.o
 	@mkdir -p $(@D)
@@ -193,18 +209,13 @@ $(EMU_TESTS)/cute_oracle.emu.o: | $(ENV)/cutlass
 
 # ---- make check-sim: what nvcc makes of the trainer, under the simulator. Any race fails it.
 
-$(BUILD)/test_moe_sim: $(filter-out %/test_cuda.o,$(TEST_OBJECTS)) $(BUILD)/dev/tests/model/test_cuda.sim.o \
-                       $(BUILD)/train_moe.sim.test.o $(SIM_ARCHIVES)
+$(BUILD)/test_moe_sim: $(call tests_on,SIMULATOR) $(BUILD)/train_moe.sim.test.o $(SIM_ARCHIVES)
 	$(CXX) $(LDFLAGS) $(filter %.o,$^) $(SIM_LIBS) -o $@
-
-$(BUILD)/dev/tests/model/test_cuda.sim.o: dev/tests/model/test_cuda.c $(BUILD)/flags
-	@mkdir -p $(@D)
-	$(COMPILE) -DON_SIMULATOR -c $< -o $@
 
 CUDA_TEST_NAMES = '(cuda'
 
 check-sim-parity: $(BUILD)/test_moe_sim $(BUILD)/train_moe_sim $(BUILD)/train_moe
-	$< $(if $(ONLY),$(ONLY),$(CUDA_TEST_NAMES))
+	$< $(or $(ONLY),$(CUDA_TEST_NAMES))
 
 check-sim-products: $(BUILD)/dev/tests/model/expert_products.sim
 	$<
@@ -230,23 +241,25 @@ check-launchers: $(BUILD)/test_moe $(BUILD)/train_moe $(BUILD)/train_moe_emu $(E
 ALONE = $(BUILD)/without-nccl
 
 check-without-nccl:
-	$(MAKE) $(ALONE)/train_moe_cuda BUILD=$(ALONE) NCCL_HOME= CFLAGS=-O0 CUDA_ARCHS=80 NVCC_EXTRA='$(NVCC_STRICT)'
+	$(MAKE) $(ALONE)/train_moe_cuda BUILD=$(ALONE) NCCL_HOME= CFLAGS=-O0 HOST_OPT=-O0 CUDA_ARCHS=80 NVCC_EXTRA='$(NVCC_STRICT)'
 	! ldd $(ALONE)/train_moe_cuda | grep libnccl
 	RANK=0 WORLD_SIZE=2 $(ALONE)/train_moe_cuda --data Makefile 2>&1 | grep 'built with NCCL'
 
-check-toolkits: $(call from_conda,$(CUDA12)/bin/nvcc)
-	+$(if $^,$(WITH_MAKE) dev/checks/check_toolkits.sh $(abspath $(CUDA12)) '$(NCCL_HOME)',\
-	    @echo "skipped the build with CUDA 12.4: micromamba is not installed")
+ifeq ($(HAVE_CONDA),)
+check-toolkits check-llama check-macos:
+	@echo "skipped $@: micromamba is not installed"
+else
+check-toolkits: $(CUDA12)/bin/nvcc
+	+$(WITH_MAKE) dev/checks/check_toolkits.sh $(abspath $(CUDA12)) '$(NCCL_HOME)'
 
 # The real llama.cpp, on our GGUF files. check-python skips these tests.
-check-llama: $(ENV)/.ready train_moe $(call from_conda,$(LLAMA)/bin/llama-completion)
-	$(if $(filter %/llama-completion,$^),LLAMA_BIN=$(abspath $(LLAMA))/bin $(PYTEST) dev/tests/python/test_gguf.py::TestInLlamaCpp,\
-	    @echo "skipped the tests in llama.cpp: micromamba is not installed")
+check-llama: $(ENV)/.ready train_moe $(LLAMA)/bin/llama-completion
+	LLAMA_BIN=$(abspath $(LLAMA))/bin $(PYTEST) dev/tests/python/test_gguf.py::TestInLlamaCpp
 
 # Compiled and linked for arm64 macOS, but not run.
-check-macos: $(ENV)/zig $(call from_conda,$(MAC_LIBOMP))
-	+$(if $(word 2,$^),$(WITH_MAKE) dev/checks/check_builds.sh macos $(abspath $^),\
-	    @echo "skipped the build for macOS: micromamba is not installed")
+check-macos: $(ENV)/zig $(MAC_LIBOMP)
+	+$(WITH_MAKE) dev/checks/check_builds.sh macos $(abspath $^)
+endif
 
 # ---- make check-kernels: every ladder on its ragged shapes, with no timing
 
@@ -272,12 +285,7 @@ compile-cuda-kernels: $(HARNESS)
 
 # ---- make gpu-check. Its script lists the settings.
 
-$(BUILD)/dev/tests/model/test_cuda.gpu.o: dev/tests/model/test_cuda.c $(BUILD)/flags
-	@mkdir -p $(@D)
-	$(COMPILE) -DON_GPU -c $< -o $@
-
-$(BUILD)/test_moe_cuda: $(filter-out %/test_cuda.o,$(TEST_OBJECTS)) $(BUILD)/dev/tests/model/test_cuda.gpu.o \
-                        $(BUILD)/train_moe.cuda.test.o $(BUILD)/libmoe.a
+$(BUILD)/test_moe_cuda: $(call tests_on,GPU) $(BUILD)/train_moe.cuda.test.o $(BUILD)/libmoe.a
 	$(NVCC) $(filter %.o,$^) $(CUDA_LIBS) -o $@
 
 gpu-check:

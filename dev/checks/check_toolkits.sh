@@ -5,7 +5,7 @@ set -euo pipefail
 trap 'echo "$0: line $LINENO failed" >&2' ERR
 
 conda=$1 nccl=$2 dir=$BUILD/with-cuda12
-build() { $MAKE -s BUILD="$dir" CUDA_HOME="$conda" NCCL_HOME="$nccl" CFLAGS=-O0 EMU_OPT=-O0 "$@"; }
+build() { $MAKE -s BUILD="$dir" CUDA_HOME="$conda" NCCL_HOME="$nccl" CFLAGS=-O0 HOST_OPT=-O0 EMU_OWN_OPT='-O1 -g0' "$@"; }
 
 # Prints the architectures that are chosen when nvidia-smi reports these cards.
 chosen_for() {
