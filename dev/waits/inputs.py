@@ -17,7 +17,7 @@ from lib.trainer_io import CHECKPOINT, ToolError, flags, read_tensors
 from waits.timing import run
 
 DOCUMENT_CHARACTERS = 2000
-LEAST_TRAINING = {"batch": 1, "seq-len": 8, "steps": 1}
+LEAST_TRAINING = {"batch": 1, "seq-len": 8, "steps": 1, "eval-batches": 20}
 
 
 class Inputs:
