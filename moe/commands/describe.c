@@ -11,7 +11,7 @@
 // Two runs with the same hash are scored on the same tokens, in the same order.
 static void print_validation(const Session *s) {
     Range held_out = s->data.val;
-    EvenWindows windows = validation_windows(&s->o, held_out.count);
+    EvenWindows windows = validation_windows(&s->o, held_out.count, 1);
     int32_t *targets = allocate(windows.length, sizeof(int32_t));
     uint64_t fingerprint = 0;
     for (size_t w = 0; w < windows.count; w++) {

@@ -76,7 +76,7 @@ static void fit_windows_to_data(Session *s) {
     if (p->drawn.windows && p->order != window_order(o, data_fingerprint(&s->data.stream))) {
         finish_epoch(o, s->data.train.count, &p->drawn);
     }
-    if (validation_windows(o, s->data.val.count).count == 0) {
+    if (validation_windows(o, s->data.val.count, 1).count == 0) {
         usage_error("--eval-span %d needs more than the %zu held-out tokens", o->eval_span,
                     s->data.val.count);
     }

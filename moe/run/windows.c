@@ -58,9 +58,9 @@ EvenWindows even_windows(size_t tokens, size_t length, size_t group, size_t most
     return (EvenWindows){length, group, group * MIN(available, MAX(1, most / group)), available};
 }
 
-EvenWindows validation_windows(const Options *o, size_t held_out_tokens) {
+EvenWindows validation_windows(const Options *o, size_t held_out_tokens, int parts) {
     size_t group = o->eval_span == UNSET ? 1 : o->eval_span / o->seq_len;
-    return even_windows(held_out_tokens, o->seq_len, group, o->eval_windows);
+    return even_windows(held_out_tokens, o->seq_len, group, o->eval_windows / parts);
 }
 
 size_t even_window_start(EvenWindows w, size_t index) {

@@ -26,5 +26,6 @@ typedef struct {
 
 // At most `most` of them, or else one span.
 EvenWindows even_windows(size_t tokens, size_t length, size_t group, size_t most);
-EvenWindows validation_windows(const Options *o, size_t held_out_tokens);
+// With several `parts`, this data gets only its part of --eval-windows.
+EvenWindows validation_windows(const Options *o, size_t held_out_tokens, int parts);
 size_t even_window_start(EvenWindows windows, size_t index);

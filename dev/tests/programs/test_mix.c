@@ -125,33 +125,20 @@ static void wrong_weights_are_refused(void) {
 static void each_source_has_the_loss_that_it_has_alone(void) {
     write_sources();
     const char *const paths[] = {"lower.txt", "upper", "digits.txt"};
-    succeeds(TRAIN_ON THREE "--steps 5 --out run");
+    succeeds(TRAIN_ON THREE "--steps 5 --eval-windows 30 --out run");
     const char *all = succeeds("train_moe eval --checkpoint run --data " THREE).out;
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
         const char *alone = succeeds("train_moe eval --checkpoint run --data %s", paths[i]).out;
         CHECK(!contains(alone, "sources") && loss_on(all, paths[i]) == number_after(alone, "\"loss\": "));
+        succeeds("rm -rf one; train_moe --init run --lr 0 --steps 1 --eval-windows 10 --out one --data %s",
+                 paths[i]);
+        CHECK(loss_on(last_validation("run"), paths[i]) ==
+              number_after(last_validation("one"), "val_loss\": "));
     }
 }
 
-// `a` has 120 tokens, so its 15th window of 8 crosses into `b`, and counts only for the total.
-static void a_validation_window_counts_for_the_source_that_holds_it(void) {
-    write_sources();
-    const char *train = "train_moe --init run --lr 0 --steps 1 --length 0 --eval-windows 1000 --data";
-    succeeds(TRAIN_ON THREE
-             "--steps 5 --out run; cat upper/* | tail -c 120 > a; tail -c 17 lower.txt > b; cat a b > ab");
-    succeeds("%s text.txt --val-data a b --out two && %s text.txt --val-data ab --out joined", train, train);
-    succeeds("%s text.txt --val-data a --out a_alone && %s text.txt --val-data b --out b_alone", train,
-             train);
-    const char *two = last_validation("two");
-    CHECK_NEAR(number_after(two, "val_loss\": "), number_after(last_validation("joined"), "val_loss\": "),
-               1e-6);
-    CHECK(loss_on(two, "a") == number_after(last_validation("a_alone"), "val_loss\": "));
-    CHECK(loss_on(two, "b") == number_after(last_validation("b_alone"), "val_loss\": "));
-}
-
 static void one_held_out_text_has_one_loss(void) {
-    succeeds(
-        "mkdir -p W/train W/val; cp text.txt W/train/a.txt; tail -c 900 text.txt | tr a-z A-Z > W/val/b.txt");
+    succeeds("mkdir -p W/train W/val; cp text.txt W/train; tail -c 900 text.txt | tr a-z A-Z > W/val/b.txt");
     succeeds(TRAIN_ON "W/* --steps 2 --eval-windows 10 --out run");
     CHECK(loss_on(last_validation("run"), "W/val") == number_after(last_validation("run"), "val_loss\": "));
     CHECK(contains(last_validation("run"), "{\"path\": \"W/train\", \"loss\": null}"));
@@ -193,7 +180,6 @@ void mix_tests(void) {
     RUN_IN_FOLDER(new_weights_start_new_epochs);
     RUN_IN_FOLDER(wrong_weights_are_refused);
     RUN_IN_FOLDER(each_source_has_the_loss_that_it_has_alone);
-    RUN_IN_FOLDER(a_validation_window_counts_for_the_source_that_holds_it);
     RUN_IN_FOLDER(one_held_out_text_has_one_loss);
     RUN_IN_FOLDER(odd_sources_are_scored_or_null);
     RUN_IN_FOLDER(the_steps_scope_ignores_how_a_step_is_split);
