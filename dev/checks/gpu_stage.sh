@@ -271,12 +271,13 @@ stage_dense() {
     bench --parts dense --vocab-size 256 --data "${DATA:-$BUILD/corpus.txt}" --pictures "$REPORT"
 }
 
-# A tuning may need more shared memory than this card has, but at least one must run.
+# A tuning may need more shared memory than this card has, but at least one must run with each set of kernels.
 stage_tiles() {
     has_bf16 || skip "the tuned kernels need sm_80 or later"
-    local tuning kernels ran=0
-    for tuning in "${TUNINGS[@]}"; do
-        for kernels in "${KERNELS[@]}"; do
+    local tuning kernels ran
+    for kernels in "${KERNELS[@]}"; do
+        ran=0
+        for tuning in "${TUNINGS[@]}"; do
             echo "TUNE=$tuning, --kernels $kernels"
             if base_steps "$(tuned "$tuning")/train_moe_$KIND" --layers 1 --kernels "$kernels" --profile >"$WORK/output" 2>&1; then
                 grep -E '^(validation loss|linear|attention|experts|flash|expert_)' "$WORK/output"
@@ -287,8 +288,8 @@ stage_tiles() {
                 grep -q 'invalid argument' "$WORK/output"
             fi
         done
+        ((ran > 0))
     done
-    ((ran > 0))
 }
 
 WORK=$(mktemp -d)
