@@ -12,12 +12,12 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import save
 from tokenizers import Tokenizer
 from tqdm import tqdm
@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "dev"))
 
 import sources
 import splits
-from bpe import source_starts, train_bpe
+from bpe import token_sizes, tokens_to_hold, train_bpe, train_on_starts
 from encoding import Ids, encode
 from lib.token_table import END_OF_TEXT, end_of_text, leading_ids, load_tokenizer, tokenizer_tensors
 from lib.trainer_io import ToolError, escaped, new_output, positive, run_tool
@@ -77,14 +77,15 @@ def write_sources(
     val: BinaryIO,
     files: list[sources.File],
     learnt: dict[int, int],
+    sizes: NDArray[np.int64],
     to_ids: Encoder,
     dtype: str,
     args: argparse.Namespace,
 ) -> None:
-    """Writes each source to `train`, then moves its end to `val`, but no tokens that a BPE `learnt` from."""
+    """Writes each source to `train`, then moves its end to `val`, but no bytes that a BPE `learnt` from."""
     width, most = np.dtype(dtype).itemsize, max(args.shard_tokens // len({f.source for f in files}), 1)
     waiting: deque[int] = deque()  # the source of each document that has been read but not yet written
-    source, start = files[0].source, 0
+    source, start, fraction = files[0].source, 0, args.val_fraction or VAL_FRACTION
 
     def stream() -> sources.Stream:
         for file in files:
@@ -96,9 +97,10 @@ def write_sources(
     def move_end() -> None:
         nonlocal start
         count = (train.tell() - start) // width
-        unseen = max(count - learnt.get(source, 0), 0)
-        held = min(round(count * (args.val_fraction or VAL_FRACTION)), most, unseen)
-        start = train.seek(-held * width, os.SEEK_CUR)
+        train.seek(start)
+        parts = (np.frombuffer(part, dtype) for part in iter(partial(train.read, 1 << 20), b""))
+        seen = tokens_to_hold(learnt.get(source, 0), parts, sizes)
+        start = train.seek(-min(round(count * fraction), most, count - seen) * width, os.SEEK_END)
         shutil.copyfileobj(train, val)
         train.truncate(train.seek(start))
 
@@ -118,14 +120,16 @@ def prepare(folder: Path, args: argparse.Namespace) -> str:
     read = partial(sources.read, field=args.text_field)
 
     stop_ids: Ids = []
-    starts = {}
+    learnt: dict[int, int] = {}
     if not args.train_bpe:
         tokenizer, stop_ids = load_tokenizer(args.tokenizer)
     elif held_out:
         tokenizer = train_bpe(read(inputs), args.train_bpe)
     else:
-        starts = source_starts(inputs, args.text_field, args.val_fraction or VAL_FRACTION, args.max_tokens)
-        tokenizer = train_bpe(chain(*starts.values()), args.train_bpe)
+        fraction = args.val_fraction or VAL_FRACTION
+        tokenizer, learnt = train_on_starts(
+            inputs, args.text_field, args.train_bpe, fraction, args.max_tokens
+        )
     separator = separator_id(tokenizer, args.separator, stop_ids)
     table = tokenizer_tensors(tokenizer, [separator])
     (folder / "tokenizer.json").write_bytes(table["tokenizer.json"].tobytes())
@@ -143,8 +147,7 @@ def prepare(folder: Path, args: argparse.Namespace) -> str:
             write_tokens(train, to_ids(read(inputs)), dtype, args.max_tokens)
             write_tokens(val, to_ids(read(held_out)), dtype, val_limit)
         else:
-            learnt = {source: sum(map(len, to_ids(start))) for source, start in starts.items()}
-            write_sources(train, val, inputs, learnt, to_ids, dtype, args)
+            write_sources(train, val, inputs, learnt, token_sizes(tokenizer, separator), to_ids, dtype, args)
         count, held = (file.tell() // np.dtype(dtype).itemsize for file in (train, val))
         origin = splits.describe(held_out) if held_out else "the end of each source"
         counts = f"{count:,} tokens to train on, {held:,} held out from {origin}"

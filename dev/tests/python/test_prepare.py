@@ -275,16 +275,30 @@ def test_a_bpe_learns_nothing_from_the_ends_that_are_held_out(options, repeats, 
         (tmp_path / name).write_text(" ".join([*map(str, numbers), *[name * 32] * repeats]))
     learnt = []
 
-    def recording(stream, vocab_size):
-        learnt.extend(filter(None, stream))
-        return bpe.train_bpe(learnt, vocab_size)
+    def recording(stream, vocab_size, train_bpe=bpe.train_bpe):
+        learnt[:] = filter(None, stream)  # of the last tokenizer, which is the one that is kept
+        return train_bpe(learnt, vocab_size)
 
-    monkeypatch.setattr(prepare, "train_bpe", recording)
+    monkeypatch.setattr(bpe, "train_bpe", recording)
     out = run(tmp_path / "a", tmp_path / "b", *options)
     train, _ = read_shards(out)
     trained_on = Tokenizer.from_file(str(out / "tokenizer.json")).decode(train.tolist())
     assert len(learnt[0]) > 500
     assert all(text in trained_on for text in learnt)
+
+
+def test_a_limit_that_is_not_reached_leaves_the_bpe_as_it_is(run, tmp_path):
+    """The first source has more bytes than the limit, and both together have fewer tokens."""
+    (tmp_path / "a").write_text("some words again " * 200)
+    (tmp_path / "b").write_text("другие слова " * 200)
+    plain, limited = (run(tmp_path / "a", tmp_path / "b", *more) for more in ([], ["--max-tokens", 3000]))
+    assert (plain / "tokenizer.json").read_bytes() == (limited / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize("record", ["7", "7<|endoftext|>"])
+def test_separators_do_not_shrink_what_a_bpe_holds_out(record, run, tmp_path):
+    (tmp_path / "in.jsonl").write_text(f'{{"text": "{record}"}}\n' * 3000)
+    assert [*map(len, read_shards(run(tmp_path / "in.jsonl", "--max-tokens", 1000)))] == [900, 100]
 
 
 def test_a_name_cannot_control_the_terminal(run, tmp_path, capsys):
