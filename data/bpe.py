@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, pre_tokenizers, trainers
 
 from encoding import encode
-from lib.token_table import END_OF_TEXT, byte_alphabet, byte_tokenizer, token_bytes
+from lib.token_table import END_OF_TEXT, byte_alphabet, byte_tokenizer, tokenizer_tensors
+from lib.trainer_io import Arrays
 from sources import File, Stream, read
 
 CHARACTERS = 100_000_000
@@ -48,8 +49,8 @@ def first_bytes(stream: Stream, size: int) -> Iterator[bytes]:
             return
 
 
-def token_sizes(tokenizer: Tokenizer, separator: int) -> NDArray[np.int64]:
-    sizes = np.array([*map(len, token_bytes(tokenizer))])
+def token_sizes(table: Arrays, separator: int) -> NDArray[np.int64]:
+    sizes = np.diff(table["tokenizer.offsets"]).astype(np.int64)
     sizes[[0, separator]] = 0  # ours has the end of a text as token 0
     return sizes
 
@@ -66,7 +67,7 @@ def tokens_to_hold(size: int, parts: Iterable[NDArray[np.integer]], sizes: NDArr
 
 
 def bytes_in_tokens(limit: int, stream: Stream, tokenizer: Tokenizer) -> int:
-    sizes, size = token_sizes(tokenizer, 0), 0
+    sizes, size = token_sizes(tokenizer_tensors(tokenizer, []), 0), 0
     for ids in encode(stream, tokenizer, [0]):
         size += int(sizes[ids[:limit]].sum())
         if (limit := limit - len(ids)) <= 0:

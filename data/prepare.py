@@ -147,7 +147,7 @@ def prepare(folder: Path, args: argparse.Namespace) -> str:
             write_tokens(train, to_ids(read(inputs)), dtype, args.max_tokens)
             write_tokens(val, to_ids(read(held_out)), dtype, val_limit)
         else:
-            write_sources(train, val, inputs, learnt, token_sizes(tokenizer, separator), to_ids, dtype, args)
+            write_sources(train, val, inputs, learnt, token_sizes(table, separator), to_ids, dtype, args)
         count, held = (file.tell() // np.dtype(dtype).itemsize for file in (train, val))
         origin = splits.describe(held_out) if held_out else "the end of each source"
         counts = f"{count:,} tokens to train on, {held:,} held out from {origin}"
