@@ -101,7 +101,7 @@ static void require_comparable(const char *path, const Session *s) {
 static long compare(const char *path, const Session *s, const Survey *survey, Picks ours, Match *matches) {
     Session other = {.backend = s->backend, .o = options_for(path, &s->o)};
     session_open(&other);
-    long step = strtol(tensors_metadata(&other.checkpoint, "step"), NULL, 10);
+    long step = checkpoint_step(&other.checkpoint);
     session_load(&other);
     Picks theirs = record_picks(&other, survey);
     for (int l = 0; l < survey->layers; l++) matches[l] = match_layer(ours, theirs, survey, s->o.experts, l);

@@ -113,7 +113,9 @@ static uint8_t *read_routes(const Options *o) {
 static void check_destination(const char *out) {
     struct stat old;
     bool has_content = stat(out, &old) == 0 && S_ISREG(old.st_mode) && old.st_size > 0;
-    bool is_dump = tensors_header_has(out, "\"act.embed\":") && tensors_header_has(out, "\"targets\":");
+    TensorFile file = tensors_peek(out);
+    bool is_dump = tensors_find(&file, "act.embed") && tensors_find(&file, "targets");
+    tensors_close(&file);
     const char *name = file_name(out);
     if ((has_content && !is_dump) || strcmp(name, CHECKPOINT_NAME) == 0 || strcmp(name, METRICS_NAME) == 0) {
         usage_error("--out %s would replace a file that is not an earlier dump", out);

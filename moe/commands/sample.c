@@ -156,6 +156,11 @@ void print_sample(Session *s, Tokens prompt, int length) {
 }
 
 void sample(Session *s) {
+    if (is_given(&s->o, "top-k") && is_lead()) {
+        fprintf(stderr, "note    --top-k %d changes the routing: it is the experts that a token picks. ",
+                s->o.top_k);
+        fputs("To draw from only the likeliest tokens, give --top-p\n", stderr);
+    }
     Tokens prompt = prompt_tokens(s);
     print_sample(s, prompt, s->o.length);
     free(prompt.ids);

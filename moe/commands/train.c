@@ -68,8 +68,8 @@ static void record_step(Run *run, const Session *s, double seconds) {
         progress_clear();
         saver_warn(&run->saver);
     }
-    double lr = learning_rate(&s->o, s->position.ramp, step);
-    run_log_step(&run->folder, step, s->position.tokens, lr, seconds, report, &s->o);
+    log_step(run->folder.metrics, s, seconds);
+    run_flush(&run->folder);
     health_check(stderr, &run->health, report, step, &s->o);
     progress_step(s, seconds);
 }
@@ -81,7 +81,8 @@ static Score validate(Run *run, Session *s) {
     run->validation_seconds += seconds_now() - start;
     if (!is_lead()) return score;
     require_finite(run, score.loss, "validation loss", step);
-    run_log_validation(&run->folder, step, score);
+    log_validation(run->folder.metrics, step, score);
+    run_flush(&run->folder);
     if (step == s->o.steps) return score;
     progress_clear();
     fprintf(stderr, "step %d  ", step);
@@ -89,16 +90,24 @@ static Score validate(Run *run, Session *s) {
     return score;
 }
 
+// A model can overfit once it has seen its data, so by default a small data set is validated on more often.
+static int steps_between_validations(const Session *s) {
+    enum { LEAST = 25, MOST = 200 };
+    if (s->o.eval_every != UNSET) return s->o.eval_every;
+    return (int)fmax(LEAST, fmin(MOST, 1 / passes_per_step(&s->data, &s->o)));
+}
+
 // Trains to the last step, or until any rank is asked to stop, and saves. Returns the last validation.
 static Score run_steps(Run *run, Session *s) {
     const Options *o = &s->o;
     Score score = s->position.step == o->steps ? validation_score(s) : (Score){.loss = NAN};
+    int every = steps_between_validations(s);
     for (bool last = s->position.step == o->steps; !last;) {
         double seconds = take_step(s);
         int step = s->position.step;
         run->step_seconds += seconds;
         if (is_lead()) record_step(run, s, seconds);
-        if (step == o->steps || (o->eval_every > 0 && step % o->eval_every == 0)) score = validate(run, s);
+        if (step == o->steps || (every > 0 && step % every == 0)) score = validate(run, s);
         saver_keep_weights(&run->saver, s);
 
         // Signals and clocks differ between ranks, so they vote.

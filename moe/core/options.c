@@ -134,6 +134,7 @@ bool option_changes_output(const char *name) {
 Options options_defaults(void) {
     Options o = {.precision = UNSET,
                  .aux_scope = UNSET,
+                 .eval_every = UNSET,
                  .save_every = UNSET,
                  .keep_every = UNSET,
                  .eval_batches = UNSET,
@@ -239,9 +240,16 @@ int expert_capacity(const Options *o, int tokens) {
     return (int)fmin(tokens, fmax(1, ceil(picks)));
 }
 
+// Expert choice gives a token any number of experts. Outside training, room for twice the mean number loses
+// almost none of them. Room for only k would make a larger capacity seem to hurt.
+int picks_per_token(const Options *o) {
+    if (o->routing == TOKEN_CHOICE) return o->top_k;
+    return (int)fmin(o->experts, ceil(2 * o->top_k * fmax(1, o->capacity_factor)));
+}
+
 size_t max_picks(const Options *o) {
     int tokens = o->batch * o->seq_len;
-    size_t by_token = (size_t)tokens * o->top_k;
+    size_t by_token = (size_t)tokens * picks_per_token(o);
     size_t by_expert = (size_t)o->experts * expert_capacity(o, tokens);
     return o->routing == EXPERT_CHOICE ? MAX(by_token, by_expert) : by_token;
 }

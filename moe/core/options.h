@@ -149,5 +149,7 @@ static inline int up_width(const Options *o, int hidden) {
 
 // The picks that one expert keeps out of a training micro-batch of this many tokens.
 int expert_capacity(const Options *o, int tokens);
+// The most experts that a token picks for itself.
+int picks_per_token(const Options *o);
 // The most picks that a micro-batch can keep, in training or evaluation.
 size_t max_picks(const Options *o);

@@ -200,16 +200,12 @@ TensorFile tensors_open(const char *path) {
     return file;
 }
 
-bool tensors_header_has(const char *path, const char *text) {
-    uint64_t size = 0;
+TensorFile tensors_peek(const char *path) {
+    char start[9] = {0};
     int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (fd < 0) return false;
-    if (read(fd, &size, sizeof size) != sizeof size || size > MAX_HEADER) size = 0;
-    char *header = allocate(size + 1, 1);
-    bool found = read(fd, header, size) > 0 && strstr(header, text);
-    free(header);
-    close(fd);
-    return found;
+    bool has_header = fd >= 0 && read(fd, start, sizeof start) > 0 && start[7] == 0 && start[8] == '{';
+    if (fd >= 0) close(fd);
+    return has_header ? tensors_open(path) : (TensorFile){0};
 }
 
 const char *tensors_metadata(const TensorFile *file, const char *key) {
@@ -220,6 +216,7 @@ const char *tensors_metadata(const TensorFile *file, const char *key) {
 }
 
 const Tensor *tensors_find(const TensorFile *file, const char *name) {
+    if (!file->tensors) return NULL;
     return bsearch(&(Tensor){.name = (char *)name}, file->tensors, file->tensor_count, sizeof(Tensor),
                    by_name);
 }

@@ -43,8 +43,9 @@ const Tensor *tensors_require(const TensorFile *file, const char *name, Dtype dt
 void tensor_read(const TensorFile *file, const Tensor *tensor, size_t offset, size_t count, void *values);
 void *tensor_load(const TensorFile *file, const Tensor *tensor);  // all of its bytes, to free
 void tensors_close(TensorFile *file);
-// For knowing our own files before replacing them. It takes any file, and never fails.
-bool tensors_header_has(const char *path, const char *text);
+// For knowing our own files before replacing them. One that is absent, or in another format, comes back
+// empty.
+TensorFile tensors_peek(const char *path);
 
 // Writing: add metadata and tensors to an empty TensorFile, begin, write the tensors in any order, commit.
 // Only the commit puts the file at its path, whole. Exiting before that leaves what was there.

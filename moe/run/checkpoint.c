@@ -77,6 +77,10 @@ static uint64_t metadata_number(const TensorFile *file, const char *key, uint64_
     return number;
 }
 
+int checkpoint_step(const TensorFile *file) {
+    return tensors_metadata(file, "step") ? (int)metadata_number(file, "step", INT32_MAX - 1) : -1;
+}
+
 static void require_metadata(const TensorFile *file, const char *key) {
     if (tensors_metadata(file, key)) return;
     fail(
@@ -195,7 +199,7 @@ static double *read_shares(const TensorFile *file, const Options *o) {
 static Position read_position(const TensorFile *file, const Options *stored) {
     const char *split = tensors_metadata(file, "split");
     Position p = {
-        .step = (int)metadata_number(file, "step", INT32_MAX - 1),
+        .step = checkpoint_step(file),
         .tokens = metadata_number(file, "tokens", INT64_MAX),
         .data.fingerprint = metadata_number(file, "data_fingerprint", UINT64_MAX),
         .data.val_fingerprint = metadata_number(file, "val_data_fingerprint", UINT64_MAX),
@@ -237,6 +241,7 @@ void checkpoint_open(Session *s, const char *path) {
     options_free(&stored);
     if (!o->resume) {  // which takes only the place in the data
         s->position = (Position){.drawn = saved.drawn, .order = saved.order};
+        if (o->command == DUMP) s->position.shares = read_shares(file, o);
         data_record_free(&saved.data);
         return;
     }
@@ -293,7 +298,6 @@ static void add_text(TensorFile *file, const char *key, const char *text) {
 void add_options_metadata(TensorFile *file, const Options *o) {
     Options stored = *o;
     stored.grad_accum = o->micro_batches;  // so that a run keeps its batch on another number of ranks
-    stored.eval_batches = (int)ceil_div(o->eval_windows, o->batch);
     if (!has_preset(o)) stored.preset = UNSET;
     char *names = NULL;
     FILE *output_options = open_string(&names, NULL);

@@ -8,6 +8,7 @@
 // Opens s->checkpoint from the file or its run folder. Checks its structure, and takes its options, its
 // tokenizer, and as much of its position as the command carries on from. It leaves the options resolved.
 void checkpoint_open(Session *s, const char *path);
+int checkpoint_step(const TensorFile *file);  // -1 if it is no checkpoint
 // A hash of all that checkpoint_open and checkpoint_load take from the file's tensors.
 uint64_t checkpoint_fingerprint(const Session *s);
 // Loads one parameter, and with --resume its moments. False for a router bias that the file has not.

@@ -246,6 +246,14 @@ void dataset_open(Dataset *d, Options *o, Tokenizer *tokenizer, DataRecord *reco
     record_stream(&d->val_stream, &o->val_data, &record->val_fingerprint);
 }
 
+double passes_per_step(const Dataset *d, const Options *o) {
+    double most = o->mix ? 0 : 1 / (double)d->train.count;
+    for (const MixedSource *s = d->mix.sources; s < d->mix.sources + d->mix.count; s++) {
+        most = MAX(most, s->share / (double)MAX(1, s->range.count));
+    }
+    return most * o->micro_batches * o->batch * o->seq_len;
+}
+
 void dataset_close(Dataset *d) {
     free(d->mix.sources);
     free(d->scored.paths[0]);

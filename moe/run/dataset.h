@@ -37,5 +37,7 @@ static inline bool files_are_new(const Options *o) {
 // For training, it checks `record` against the data, and then brings it and the options' paths up to date.
 void dataset_open(Dataset *d, Options *o, Tokenizer *tokenizer, DataRecord *record);
 void dataset_close(Dataset *d);
+// Over the training text, or under --mix over the source that is repeated most.
+double passes_per_step(const Dataset *d, const Options *o);
 // The start-up lines, on standard error.
 void dataset_describe(const Dataset *d, const Options *o);

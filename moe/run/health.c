@@ -10,16 +10,6 @@
 #define DEAD_SHARE 0.1      // of an even share
 #define COLLAPSE_POINT 0.7  // of the way from an even share to the largest possible one
 
-static int busiest_expert(const RouterReport *layer, int experts) {
-    int busiest = 0;
-    for (int e = 1; e < experts; e++) busiest = layer->load[e] > layer->load[busiest] ? e : busiest;
-    return busiest;
-}
-
-double max_over_even(const RouterReport *layer, int experts) {
-    return layer->load[busiest_expert(layer, experts)] * experts / MAX(1, total_picks(layer, experts));
-}
-
 Health health_start(const Options *o) {
     return (Health){.totals = allocate(o->layers, sizeof(RouterReport)),
                     .said = allocate(o->layers, sizeof(Ailment))};

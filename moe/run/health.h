@@ -15,10 +15,6 @@ typedef struct {
     int steps;             // in the window so far
 } Health;
 
-// The busiest expert's share of the picks, over an even share. aux can stay near 1 under a lopsided load, if
-// the scores are nearly flat, so this is the figure to watch.
-double max_over_even(const RouterReport *layer, int experts);
-
 Health health_start(const Options *o);
 // Prints the warnings that this step brings. A layer's is not repeated.
 void health_check(FILE *out, Health *health, const Report *report, int step, const Options *o);

@@ -1,8 +1,7 @@
 // What a run tells its user, on standard error: redrawn in place on a terminal, and plain lines otherwise.
 #pragma once
 
-#include "moe/run/run_folder.h"
-#include "moe/run/session.h"
+#include "moe/run/metrics.h"
 
 void progress_start(const Session *s, const char *folder);
 void progress_step(const Session *s, double seconds);

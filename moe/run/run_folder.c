@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <libgen.h>
 #include <math.h>
 #include <stdlib.h>
@@ -16,9 +15,7 @@
 #include <unistd.h>
 
 #include "moe/base/util.h"
-#include "moe/files/json.h"
 #include "moe/run/checkpoint.h"
-#include "moe/run/health.h"
 
 #define DIVERGED_NAME "diverged.json"
 #define WEIGHTS_PREFIX "weights-step-"
@@ -93,8 +90,10 @@ static bool is_false_start(const RunFolder *run) {
     if (lines == FEW_STEPS) return false;
     if (!has_file(run, CHECKPOINT_NAME)) return has_file(run, DIVERGED_NAME);  // under --save no
     // An imported model is at step 0 too, but names no data.
-    return tensors_header_has(run->checkpoint, "\"step\":\"0\"") &&
-           tensors_header_has(run->checkpoint, "\"data\":");
+    TensorFile file = tensors_peek(run->checkpoint);
+    bool never_stepped = checkpoint_step(&file) == 0 && tensors_metadata(&file, "data");
+    tensors_close(&file);
+    return never_stepped;
 }
 
 static void require_unused(const RunFolder *run) {
@@ -141,10 +140,10 @@ char *run_weights_path(const RunFolder *run, int step) {
 
 // The log is synced before weights are kept, so it reaches the step of any that this run made.
 static bool are_own_weights(const char *path, int step, long last_logged) {
-    char *key = format("\"step\":\"%d\"", step);
-    bool own = step <= last_logged && tensors_header_has(path, key) &&
-               tensors_header_has(path, "\"keep-every\":") && !tensors_header_has(path, "\"adam_");
-    free(key);
+    TensorFile file = tensors_peek(path);
+    bool own = step <= last_logged && checkpoint_step(&file) == step &&
+               tensors_metadata(&file, "keep-every") && !tensors_find(&file, "adam_m.norm");
+    tensors_close(&file);
     return own;
 }
 
@@ -185,8 +184,8 @@ void run_rewind(RunFolder *run, int step) {
     rewind(run->metrics);
     for (ssize_t length;
          (length = getline(&line, &capacity, run->metrics)) > 0 && line[length - 1] == '\n';) {
-        const char *key = strstr(line, "\"step\":");
-        if (key) last_logged = MAX(last_logged, strtol(strchr(key, ':') + 1, NULL, 10));
+        long logged = 0;
+        if (sscanf(line, "{\"step\": %10ld", &logged) == 1) last_logged = MAX(last_logged, logged);
         if (last_logged <= step) keep += length;
     }
     free(line);
@@ -256,58 +255,8 @@ void run_mark_diverged(const RunFolder *run, int step, const char *what) {
     fclose(out);
 }
 
-static void log_layer(FILE *out, const RouterReport *layer, double tokens, int experts) {
-    fprintf(out, "\"aux\": %.9g, \"z\": %.9g, ", layer->aux / tokens, layer->z / tokens);
-    fprintf(out, "\"dropped\": %.9g, ", drop_rate(layer, experts));
-    fprintf(out, "\"unserved\": %.9g, ", layer->unserved / tokens);
-    fprintf(out, "\"max_over_even\": %.6g, ", max_over_even(layer, experts));
-    fprintf(out, "\"entropy\": %.6g, \"load\": [", layer->entropy / tokens);
-    for (int e = 0; e < experts; e++) fprintf(out, "%s%.0f", e ? ", " : "", layer->load[e]);
-    fputs("]}", out);
-}
-
-// `traffic` is summed over the ranks.
-static void log_ranks(FILE *out, const double *traffic) {
-    fprintf(out, "\"ranks\": %d, \"exchanged_bytes\": %.0f, ", ranks.count,
-            traffic[EXCHANGED_BYTES] / ranks.count);
-    fprintf(out, "\"reduced_bytes\": %.0f, ", traffic[REDUCED_BYTES] / ranks.count);
-    fprintf(out, "\"buffer_bytes\": %.0f, ", traffic[BUFFER_BYTES] / ranks.count);
-    fprintf(out, "\"imbalance\": %.6g, ", rank_imbalance(traffic));
-}
-
-void run_log_step(RunFolder *run, int step, uint64_t tokens, double lr, double seconds, const Report *report,
-                  const Options *o) {
-    FILE *out = run->metrics;
-    fprintf(out,
-            "{\"step\": %d, \"tokens\": %" PRIu64 ", \"loss\": %.9g, \"lr\": %.9g, \"grad_norm\": %.9g, ",
-            step, tokens, report->loss / report->tokens, lr, report->grad_norm);
-    if (ranks.count > 1) log_ranks(out, report->traffic);
-    fprintf(out, "\"step_ms\": %.3f, \"layers\": [", 1e3 * seconds);
-    for (int first = first_moe_layer(o), l = first; l < o->layers; l++) {
-        fprintf(out, "%s{\"layer\": %d, ", l > first ? ", " : "", l);
-        log_layer(out, &report->layers[l], report->tokens, o->experts);
-    }
-    fputs("]}\n", out);
-    check_written(run, fflush(out) == 0 && !ferror(out));
-}
-
-void write_source_losses(FILE *out, const Score *score) {
-    for (int i = 0; i < score->sources->count; i++) {
-        fputs(i ? ", {\"path\": " : ", \"sources\": [{\"path\": ", out);
-        json_write_escaped(out, score->sources->paths[i]);
-        fprintf(out, isfinite(score->source_loss[i]) ? ", \"loss\": %.9g}" : ", \"loss\": null}",
-                score->source_loss[i]);
-    }
-    if (score->sources->count) fputc(']', out);
-}
-
-void run_log_validation(RunFolder *run, int step, Score score) {
-    FILE *out = run->metrics;
-    fprintf(out, "{\"step\": %d, \"val_loss\": %.9g", step, score.loss);
-    if (!isnan(score.bits_per_byte)) fprintf(out, ", \"val_bits_per_byte\": %.9g", score.bits_per_byte);
-    write_source_losses(out, &score);
-    fputs("}\n", out);
-    check_written(run, fflush(out) == 0);
+void run_flush(RunFolder *run) {
+    check_written(run, fflush(run->metrics) == 0 && !ferror(run->metrics));
 }
 
 void run_sync(RunFolder *run) {

@@ -1,22 +1,10 @@
-// A run's folder: claiming it, the room and the names in it, and its metrics log.
+// A run's folder: which files in it are the run's own, and whether they have room.
 #pragma once
 
+#include <stdint.h>
 #include <stdio.h>
 
-#include "moe/core/backend.h"
-#include "moe/run/sources.h"
-
 #define METRICS_NAME "metrics.jsonl"
-
-typedef struct {
-    double loss;           // in nats per token
-    double bits_per_byte;  // NaN if the tokens' bytes are not known
-    const Sources *sources;
-    double source_loss[MAX_SCORED_SOURCES];  // NaN for one with nothing to score
-} Score;
-
-// Adds the key "sources" to a JSON object, if there are any.
-void write_source_losses(FILE *out, const Score *score);
 
 typedef struct {
     char *path, *checkpoint, *metrics_path;
@@ -40,8 +28,6 @@ char *run_keep_checkpoint(const RunFolder *run, int step);
 // Leaves a file that tells scripts why the run ended.
 void run_mark_diverged(const RunFolder *run, int step, const char *what);
 
-void run_log_step(RunFolder *run, int step, uint64_t tokens, double lr, double seconds, const Report *report,
-                  const Options *o);
-void run_log_validation(RunFolder *run, int step, Score score);
+void run_flush(RunFolder *run);  // after writing to `metrics`
 // Call before saving a checkpoint, so that the log on disk is never behind it.
 void run_sync(RunFolder *run);
