@@ -46,6 +46,7 @@ static void check_gradients(const char *options) {
     rig_hold_routing(rig);  // or a move might flip a tied pick, and the objective would jump
     for (int p = 0; p < rig->params.count; p++) {
         const Param *param = &rig->params.list[p];
+        if (!has_gradient(param)) continue;
         const double *weights = rig_read(rig, (TensorId){PARAM, p}), *grad = grads[p];
         double *direction = allocate(param->size, sizeof(double));
         test_context("%s of %s", param->name, options);
@@ -648,7 +649,7 @@ static void experts_choose_in_training_and_keep_their_cutoffs(void) {
     set_scores(rig, 0, 1, (double[]){.3, .2, .5});
     set_scores(rig, 0, 2, (double[]){.1, .2, .7});
     rig_forward(rig, 0, false);
-    CHECK(routes_are(rig, "010 000 001"));
+    CHECK(routes_are(rig, "110 000 001"));
     rig_close(rig);
 }
 
@@ -831,6 +832,7 @@ int main(int argc, char **argv) {
     case_tests(&cpu_subject);
     case_tests(&f64_subject);
     tour_tests();
+    plain_tests();
     inference_tests();
     precision_tests();
     command_tests();

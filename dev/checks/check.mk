@@ -5,7 +5,7 @@
 
 CPU_CHECKS = check-sanitizers check-python check-builds lint
 CUDA_CHECKS = check-cuda-sanitizers check-spills lint-cuda check-cute
-SIM_CHECKS = check-sim-parity check-sim-products check-sim-planted check-sim-tests check-counts
+SIM_CHECKS = check-sim-parity check-sim-products check-sim-plain check-sim-planted check-sim-tests check-counts
 SETUP_CHECKS = check-toolkits check-without-nccl check-launchers check-llama check-macos
 KERNEL_CHECKS = check-cuda-kernels compile-cuda-kernels check-cpu-kernels lint-cuda-kernels
 # The longest come first, so that no core waits for another at the end.
@@ -219,6 +219,14 @@ check-sim-parity: $(BUILD)/test_moe_sim $(BUILD)/train_moe_sim $(BUILD)/train_mo
 
 check-sim-products: $(BUILD)/dev/tests/model/expert_products.sim
 	$<
+
+# dev/plain.cu against the float64 trainer. Then it must print what dev/plain.c does, built as its first lines say.
+PLAIN_GRADIENTS = $(BUILD)/dev/tests/model/plain_gradients
+$(PLAIN_GRADIENTS).sim $(PLAIN_GRADIENTS).cuda: $(addprefix $(BUILD)/,dev/tests/support/rig.o dev/tests/support/harness.o train_moe.o train_moe_f64.o)
+
+check-sim-plain: $(PLAIN_GRADIENTS).sim $(BUILD)/dev/plain.sim
+	$<
+	dev/checks/check_simulator.sh twins $(BUILD)/dev/plain.sim
 
 check-sim-planted: $(BUILD)/test_moe_sim
 	dev/checks/check_simulator.sh planted $<

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # check_simulator.sh plain PROGRAM: dev/emu/tests/plain.cu, as a student would meet it.
+# check_simulator.sh twins PROGRAM: dev/plain.cu must have the losses of dev/plain.c.
 # check_simulator.sh planted TESTS: faults in the trainer's assembly must fail the parity tests.
 set -euo pipefail
 trap 'echo "$0: line $LINENO failed" >&2' ERR
@@ -32,6 +33,12 @@ plain() {
     SIM_RACES=list "$program" >/dev/null
     stops 'SIM_COUNTS: cannot write' env SIM_COUNTS="$work/absent/counts" "$program"
     echo "ok    $program"
+}
+
+twins() {
+    cc -O3 -std=c11 -Wall -Wextra -Werror dev/plain.c -lm -o "$work/plain"
+    paste <("$work/plain" README.md 2 | grep -a '^step') <("$program" README.md 2 | grep -a '^step') |
+        awk '{ print; same += NF == 8 && ($4 - $8) ^ 2 < 2e-4 ^ 2 } END { exit same != 2 }'
 }
 
 # The PTX is plain text in the program, so sed can plant a fault in it, if that keeps its length.

@@ -52,6 +52,11 @@ typedef struct {
     bool per_expert;  // the first dimension is the expert, and there are several
 } Param;
 
+// State that has no gradient, like the routers' bias, is saved like any parameter, but no optimiser moves it.
+static inline bool has_gradient(const Param *p) {
+    return p->role != ROUTER_BIAS;
+}
+
 typedef struct {
     Param *list;  // to free
     int count;

@@ -19,6 +19,7 @@ void data_tests(void);
 void split_tests(void);
 void mix_tests(void);
 void tour_tests(void);
+void plain_tests(void);
 void released_tests(void);
 void tokenizer_tests(void);
 void diagnostic_tests(void);
