@@ -33,6 +33,16 @@ QUINTICS = {
 }
 # The options that the weights' shapes tell.
 SHAPES = {"dim", "head_size", "expert_dim", "shared_experts", "dense_dim", "vocab_size"}
+# The values that are written out below. Any other must not pass for one of them.
+CHOICES = {
+    "gate": ("softmax", "sigmoid"),
+    "routing": ("token", "expert"),
+    "expert_type": ("swiglu", "gelu"),
+    "drop_order": ("gate", "position"),
+    "aux_scope": ("micro-batch", "sequence", "step"),
+    "optimizer": ("adamw", "muon"),
+    "schedule": ("cosine", "wsd"),
+}
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,11 @@ class Options:
     final_lr: float = 0.1
     aux_scope: str = "micro-batch"
 
+    def __post_init__(self) -> None:
+        for name, known in CHOICES.items():
+            if (value := getattr(self, name)) not in known:
+                raise ToolError(f"the reference lacks --{name.replace('_', '-')} {value}")
+
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Self:
         needed = set(filter(None, metadata.get("output_options", "").replace("-", "_").split(",")))
@@ -116,7 +131,7 @@ def route(
     groups = len(logits) if o.aux_scope == "sequence" else 1
     logits = logits.flatten(0, 1)
     tokens = len(logits)
-    scores = logits.softmax(1) if o.gate == "softmax" else logits.sigmoid()
+    scores = logits.sigmoid() if o.gate == "sigmoid" else logits.softmax(1)
     capacity = min(tokens, math.ceil((o.capacity_factor or Fraction(1)) * tokens * o.top_k / o.experts))
 
     if o.routing == "token":
@@ -124,7 +139,8 @@ def route(
     elif training:
         picked = largest(scores, capacity, dim=0)
     else:  # the bias is minus each expert's running cut-off
-        picked = largest(scores + bias, o.top_k, dim=1) & (scores + bias >= 0)
+        most = math.ceil(2 * o.top_k * max(Fraction(1), o.capacity_factor))
+        picked = largest(scores + bias, most, dim=1) & (scores + bias >= 0)
 
     gates = scores * picked
     if o.renormalize:

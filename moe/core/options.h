@@ -119,7 +119,7 @@ static inline int head_size(const Options *o) {
 
 // Of all the query heads' outputs, side by side.
 static inline int attention_width(const Options *o) {
-    return o->heads * head_size(o);
+    return o->heads * o->head_size;
 }
 
 // The layers from this one on have a router. For a dense model that is none.
@@ -128,7 +128,7 @@ static inline int first_moe_layer(const Options *o) {
 }
 
 static inline int qkv_width(const Options *o) {
-    return (o->heads + 2 * o->kv_heads) * head_size(o);
+    return (o->heads + 2 * o->kv_heads) * o->head_size;
 }
 
 // A layer's feed-forward part. A dense one is a lone expert that every token picks.

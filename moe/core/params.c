@@ -28,8 +28,8 @@ static void add_layer(Params *params, const Options *o, int l) {
     bool biases = o->expert_type == GELU;
     add(params, l, "attn_norm", ATTN_NORM, INIT_ONES, (Shape){1, {C}});
     add(params, l, "qkv", QKV, INIT_NORMAL, (Shape){2, {qkv_width(o), C}});
-    if (o->qk_norm) add(params, l, "q_norm", Q_NORM, INIT_ONES, (Shape){1, {head_size(o)}});
-    if (o->qk_norm) add(params, l, "k_norm", K_NORM, INIT_ONES, (Shape){1, {head_size(o)}});
+    if (o->qk_norm) add(params, l, "q_norm", Q_NORM, INIT_ONES, (Shape){1, {o->head_size}});
+    if (o->qk_norm) add(params, l, "k_norm", K_NORM, INIT_ONES, (Shape){1, {o->head_size}});
     add(params, l, "attn_out", ATTN_OUT, INIT_NORMAL, (Shape){2, {C, attention_width(o)}});
     add(params, l, "ffn_norm", FFN_NORM, INIT_ONES, (Shape){1, {C}});
     if (E > 1) add(params, l, "router", ROUTER, INIT_NORMAL, (Shape){2, {E, C}});
@@ -48,7 +48,7 @@ static void add_layer(Params *params, const Options *o, int l) {
 static Stack stack_of(const Param *p, const Options *o) {
     if (p->shape.ndim < 2 || p->initializer != INIT_NORMAL || p->layer < 0 || p->role == ROUTER)
         return (Stack){0};
-    int rows = (int)p->shape.dims[p->shape.ndim - 2], kv_rows = o->kv_heads * head_size(o);
+    int rows = (int)p->shape.dims[p->shape.ndim - 2], kv_rows = o->kv_heads * o->head_size;
     if (p->role == QKV) return (Stack){3, {rows - 2 * kv_rows, kv_rows, kv_rows}};
     // Muon's cost follows a matrix's shorter side. If joining w_gate and w_up adds nothing to that, they are
     // cheaper as one, and learn as well.

@@ -8,7 +8,7 @@ Work work_of(Op op, const Options *o) {
     double logits = (L - first_moe_layer(o)) * o->experts, dense = o->dense_layers;
     double moe_picks = (L - dense) * (o->top_k + o->shared_experts), picks = dense + moe_picks;
     double ffn = (up_width(o, 1) + 1) * (dense * o->dense_dim + moe_picks * o->expert_dim);
-    double qk = (o->heads + o->kv_heads) * head_size(o);
+    double qk = (o->heads + o->kv_heads) * o->head_size;
     const Work work[OPS] = {
         [OP_EMBED] = {"embedding", .activations = 4 * C},
         [OP_RMSNORM] = {"rmsnorm", .activations = (2 * L + 1) * 6 * C + o->qk_norm * L * 6 * qk},

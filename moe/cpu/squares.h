@@ -24,19 +24,19 @@ static void note_squares(real *squares, const real *grad, Matrix written) {
         squares[i] = sum_of_squares(grad + i * PIECE_SIZE, PIECE_SIZE);
 }
 
-// For the pieces that were not noted. Every thread of a parallel region calls this, and none waits. Returns
-// how many gradients this thread did not have to read.
-static size_t sum_squares_by_piece(real *squares, const real *grad, size_t size) {
-    size_t noted = 0;
+// For the pieces that were not noted. Every thread of a parallel region calls this, and none waits.
+static void sum_squares_by_piece(real *squares, const real *grad, size_t size) {
 #pragma omp for schedule(dynamic, 8) nowait
     for (size_t i = 0; i < count_pieces(size); i++) {
         size_t first = i * PIECE_SIZE;
-        if (isnan(squares[i])) {
-            squares[i] = sum_of_squares(grad + first, MIN(PIECE_SIZE, size - first));
-        } else {
-            noted += PIECE_SIZE;
-        }
+        if (isnan(squares[i])) squares[i] = sum_of_squares(grad + first, MIN(PIECE_SIZE, size - first));
     }
+}
+
+// How many of a weight's gradients lie in noted pieces.
+static size_t count_noted(const real *squares, size_t size) {
+    size_t noted = 0;
+    for (size_t i = 0; i < count_pieces(size); i++) noted += isnan(squares[i]) ? 0 : PIECE_SIZE;
     return noted;
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "dev/tests/support/child.h"
 #include "dev/tests/support/shell.h"
 #include "dev/tests/support/suites.h"
 
@@ -204,7 +205,33 @@ static void the_tour_names_real_functions(void) {
     }
 }
 
+// The tour says how to try a new router. These are two slips on the way.
+static void make_too_many_picks(Rig *rig) {
+    size_t size = (size_t)rig->o.layers * rig->tokens * rig->o.experts;
+    rig->routes = memset(allocate(size, 1), KEPT, size);
+}
+
+static void use_an_unwritten_gate(Rig *rig) {
+    rig->o.gate = count_choices("gate");
+}
+
+static bool stops(void (*slip)(Rig *), const char *message) {
+    Child child = child_fork();
+    if (child.id > 0) return child_ends_with(child, 1, message);
+    static Rig *rig;  // so that it is no leak
+    rig = rig_open(&f64_subject, MICRO " --vocab-size 5");
+    slip(rig);
+    rig_forward(rig, 0, true);
+    _exit(0);
+}
+
+static void a_new_routers_slips_are_named(void) {
+    CHECK(stops(make_too_many_picks, "made 64 picks, but there is room for 32*picks_per_token"));
+    CHECK(stops(use_an_unwritten_gate, "has no forward pass in other_scores"));
+}
+
 void tour_tests(void) {
+    RUN(a_new_routers_slips_are_named);
     RUN(the_trainer_gets_the_tours_numbers);
     RUN_IN_FOLDER(the_page_shows_the_tours_numbers);
     RUN_IN_FOLDER(the_tour_names_real_functions);

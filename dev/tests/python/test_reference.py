@@ -172,6 +172,9 @@ def test_an_option_that_the_reference_lacks_is_refused(make_checkpoint):
     metadata = read_tensors(make_checkpoint({}))[1]
     with pytest.raises(ToolError, match="softcap"):
         Options.from_metadata(metadata | {"output_options": metadata["output_options"] + ",softcap"})
+    for option in ("gate", "routing", "expert-type", "optimizer"):
+        with pytest.raises(ToolError, match=f"--{option} novel"):
+            Options.from_metadata(metadata | {option: "novel"})
 
 
 @pytest.mark.parametrize("shape", [(24, 24), (40, 16), (16, 40)])
