@@ -2,7 +2,7 @@
 
 EXPERIMENTS = ablation bench speedrun scaling numerics
 
-.PHONY: env kernels kernel-counts serial-share $(EXPERIMENTS)
+.PHONY: env kernels kernel-counts $(EXPERIMENTS)
 
 # ---- The environment. conda-forge has a PyTorch without CUDA, which is far smaller; plain venv works too.
 
@@ -86,9 +86,9 @@ HARNESS = $(BUILD)/dev/ladder/ladder.o $(BUILD)/libmoe.a
 
 $(BUILD)/dev/cpu/gemm: BASELINE = $(shell pkg-config --cflags --libs openblas 2>/dev/null && echo -DWITH_OPENBLAS)
 
-$(CPU_LADDERS): $(BUILD)/%: %.c $(BUILD)/flags $(HARNESS)
+$(CPU_LADDERS): $(BUILD)/%: %.c $(BUILD)/flags $(BUILD)/dev/ladder/plain_ops.o $(HARNESS)
 	@mkdir -p $(@D)
-	$(COMPILE) $(LDFLAGS) $< $(HARNESS) $(BASELINE) $(OPENMP_LIBS) -lm -o $@
+	$(COMPILE) $(LDFLAGS) $< $(filter %.o %.a,$^) $(BASELINE) $(OPENMP_LIBS) -lm -o $@
 
 # The CUDA ladders are one program.
 
@@ -149,13 +149,3 @@ CUDA_TRAINER ?= $(if $(HAVE_GPU),train_moe_cuda,train_moe_emu)
 
 numerics: train_moe_f64 $(CUDA_TRAINER)
 	$(ENV_PYTHON) dev/numerics.py --data $(TEXT) --cuda $(CUDA_TRAINER) $(ARGS)
-
-# ---- make serial-share: how much of a step runs on one thread only. It needs gcc. ARGS='--preset fine' goes to the trainer.
-
-WRAPPED = GOMP_parallel GOMP_single_start GOMP_barrier moe_main
-$(BUILD)/serial_share: $(BUILD)/dev/checks/serial_share.o $(BUILD)/train_moe.o $(BUILD)/libmoe.a
-	$(CC) $(LINK_FLAGS) $(WRAPPED:%=-Wl,--wrap=%) $^ -lm -o $@
-
-serial-share: $(BUILD)/serial_share $(BUILD)/corpus.txt
-	$(RM) -r $<.run
-	$< --data $(TEXT) --threads 1 --steps 10 --eval-batches 1 --length 0 --save no --out $<.run $(ARGS)

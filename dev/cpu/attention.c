@@ -6,21 +6,22 @@
 static Heads h;
 static real *qkv, *y, *lse;
 static real *dqkv, *dy;
-static real *saved_p;             // [B, heads, T, T] the forward pass's softmax, zero above the diagonal
+static real *saved_p;             // [N, heads, T] the forward pass's softmax, zero for the keys after a query
 static real *scores;              // [threads, 2, T, T]
 static AttentionScratch scratch;  // the trainer's
 
 // One head's tensors, each [T, size], and what its forward pass saves.
 typedef struct {
     Matrix q, k, v, y, dq, dk, dv, dy;
-    real *p, *lse;  // [T, T] and [T]
+    Matrix p;   // [T, T]
+    real *lse;  // [T]
 } Head;
 
 static Head head_at(int b, int head) {
     Qkv in = qkv_of(qkv, h, b, head), d = qkv_of(dqkv, h, b, head);
     Matrix out = head_of(y, h.count, h, b, head), dout = head_of(dy, h.count, h, b, head);
-    size_t first = (size_t)(b * h.count + head) * h.T;
-    return (Head){in.q, in.k, in.v, out, d.q, d.k, d.v, dout, saved_p + first * h.T, lse + first};
+    Matrix p = block(matrix(saved_p, h.B * h.T, h.count * h.T), b * h.T, head * h.T, h.T, h.T);
+    return (Head){in.q, in.k, in.v, out, d.q, d.k, d.v, dout, p, lse + (size_t)(b * h.count + head) * h.T};
 }
 
 // Heads that share their keys go to one thread, since they add to the same dk and dv.
@@ -70,32 +71,28 @@ static void exact_backward(Head a, int t) {
         add_exactly(expected + (q - qkv), ds, k, h.size);
         add_exactly(expected + (k - qkv), ds, q, h.size);
         add_exactly(expected + (v - qkv), p[key], dout, h.size);
-        a.p[t * h.T + key] = (real)p[key];
+        stored_row(a.p, t)[key] = (real)p[key];
     }
 }
 
 // ----------------------------------------------------------------------------------------------------------
 // Forward
 
-static void naive_head(Head a) {
-    real *p = own_scores();
-    for (int t = 0; t < h.T; t++) {
-        real max_score = -INFINITY, total = 0, *row = stored_row(a.y, t);
-        for (int key = 0; key <= t; key++) {
-            p[key] = 0;
-            for (int c = 0; c < h.size; c++) p[key] += stored_row(a.q, t)[c] * stored_row(a.k, key)[c];
-            p[key] /= sqrtf((float)h.size);
-            max_score = fmaxf(max_score, p[key]);
-        }
-        for (int key = 0; key <= t; key++) total += p[key] = expf(p[key] - max_score);
-        memset(row, 0, h.size * sizeof(real));
-        for (int key = 0; key <= t; key++) add_scaled(row, p[key] / total, stored_row(a.v, key), h.size);
-    }
+static bool skipped_as_grouped(void) {
+    if (h.kv_count < h.count) ladder_skip("the plain model's heads do not share keys");
+    return h.kv_count < h.count;
 }
 
-// One query at a time.
+// dev/plain.c's: one query at a time.
 static void naive(void) {
-    for_each_head(naive_head);
+    if (skipped_as_grouped()) return;
+    int C = h.count * h.size;
+#pragma omp parallel for schedule(static, 1)
+    for (size_t n = 0; n < (size_t)h.B * h.T; n++) {
+        size_t t = n % h.T;
+        void *p = saved_p + n * h.count * h.T, *sequence = qkv + (n - t) * 3 * C;
+        plain.attention_forward(h.T, C, h.count, y + n * C, p, sequence, (int)t);
+    }
 }
 
 // Some queries against the first `keys` keys: a product, a masked softmax of each row, another product.
@@ -160,38 +157,18 @@ static void backward_each_head(void (*one_head)(Head)) {
     for_each_head(one_head);
 }
 
-static void plain_head(Head a) {
-    real scale = 1 / sqrtf((float)h.size), *dp = own_scores();
-    for (int t = 0; t < h.T; t++) {
-        real *q = stored_row(a.q, t), *dq = stored_row(a.dq, t), *dout = stored_row(a.dy, t);
-        real *p = a.p + t * h.T;
-        // 1. Forward, y[c] += p[key] * v[c]. Each factor's gradient is the other factor times y's.
-        for (int key = 0; key <= t; key++) {
-            real *v = stored_row(a.v, key), *dv = stored_row(a.dv, key);
-            dp[key] = 0;
-            for (int c = 0; c < h.size; c++) {
-                dp[key] += v[c] * dout[c];
-                dv[c] += p[key] * dout[c];
-            }
-        }
-        // 2. Forward, p = softmax(s). Raising s[j] raises p[j] at the rate p[j], and lowers every p[key] at
-        // the rate p[key] p[j]. So ds[j] = p[j] (dp[j] - the sum over the keys of p dp).
-        real mean_dp = 0;
-        for (int key = 0; key <= t; key++) mean_dp += p[key] * dp[key];
-        // 3. Forward, s[key] += q[c] * k[c] * scale.
-        for (int key = 0; key <= t; key++) {
-            real *k = stored_row(a.k, key), *dk = stored_row(a.dk, key), ds = p[key] * (dp[key] - mean_dp);
-            for (int c = 0; c < h.size; c++) {
-                dq[c] += k[c] * ds * scale;
-                dk[c] += q[c] * ds * scale;
-            }
-        }
-    }
-}
-
-// The steps of `naive` in reverse, one query at a time.
+// dev/plain.c's. A thread takes a whole sequence, since its queries all add to the same dk and dv.
 static void plain_loops(void) {
-    backward_each_head(plain_head);
+    if (skipped_as_grouped()) return;
+    int C = h.count * h.size;
+    clear(dqkv, (size_t)output.rows * output.cols);
+#pragma omp parallel for schedule(static, h.T)
+    for (size_t n = 0; n < (size_t)h.B * h.T; n++) {
+        size_t t = n % h.T, first = (n - t) * 3 * C;
+        void *p = saved_p + n * h.count * h.T;
+        plain.attention_backward(h.T, C, h.count, (void *)(dqkv + first), dy + n * C, p,
+                                 (void *)(qkv + first), (int)t);
+    }
 }
 
 // The queries from `first` on, whose softmax is p, [queries, keys]. `buffer` is as large.
@@ -211,7 +188,7 @@ static void rows_backward(Head a, Matrix p, int first, real *buffer) {
 }
 
 static void whole_head_backward(Head a) {
-    rows_backward(a, matrix(a.p, h.T, h.T), 0, own_scores());
+    rows_backward(a, a.p, 0, own_scores());
 }
 
 // `plain_loops` loads and stores a number for each multiply-add. Over all of a head's queries, each of its

@@ -8,26 +8,21 @@
 #endif
 
 static size_t M, N, K;
-static real *A, *B, *C;
+static real *A, *B, *B_t, *C;  // B_t is B transposed, as a linear layer stores it
 
 static void reference(size_t i, double *row) {
     memset(row, 0, N * sizeof(double));
     for (size_t k = 0; k < K; k++) add_exactly(row, A[i * K + k], B + k * N, N);
 }
 
+// dev/plain.c's: a dot product for each number of C.
 static void naive(void) {
 #pragma omp parallel for
-    for (size_t i = 0; i < M; i++) {
-        for (size_t j = 0; j < N; j++) {
-            real total = 0;
-            for (size_t k = 0; k < K; k++) total += A[i * K + k] * B[k * N + j];
-            C[i * N + j] = total;
-        }
-    }
+    for (size_t i = 0; i < M; i++) plain.linear_forward(K, N, C + i * N, A + i * K, (void *)B_t);
 }
 
-// `naive` walks down a column of B, a cache line for each number, and each addition waits for the one before.
-// With j innermost, memory is read in order, the additions are independent, and the loop vectorises.
+// In `naive` each addition waits for the one before, since a compiler may not reorder a sum of floats. With
+// the loop along a row of C innermost, the additions are independent, and the loop vectorises.
 static void loop_order(void) {
 #pragma omp parallel for
     for (size_t i = 0; i < M; i++) {
@@ -176,6 +171,8 @@ int main(int argc, char **argv) {
         K = shapes[s].K;
         A = random_tensor(M * K, 1);
         B = random_tensor(K * N, 1);
+        B_t = zeros(N * K, sizeof(real));
+        for (size_t i = 0; i < N * K; i++) B_t[i] = B[i % K * N + i / K];
         C = zeros(M * N, sizeof(real));
         output = matrix(C, M, N);
         climb(shapes[s].name, shapes[s].timed, 2.0 * M * N * K, reference, variants, COUNT_OF(variants));

@@ -5,6 +5,7 @@
 #include "train_moe.c"  // NOLINT(bugprone-suspicious-include): the last variants are its static functions
 
 #include "dev/ladder/ladder.h"
+#include "dev/ladder/plain_ops.h"
 
 #define FP32_TOLERANCE 1e-5
 

@@ -5,17 +5,17 @@
 
 static size_t N, C, F, E;
 static real *x, *out;
-static real *dx, *dout, *dgates;  // dgates is [N, E]. The weights' gradients are in `experts`
-static real *saved_pre;           // [P, 2F] each sorted pick's up . x, from the forward pass
-static real *gathered;            // [2, N, C]
+static real *dx, *dout, *dgates;             // dgates is [N, E]. The weights' gradients are in `experts`
+static real *saved_pre, *saved_h, *saved_y;  // what token_loop leaves of each sorted pick
+static real *gathered;                       // [2, N, C]
 static Experts experts;
 static Dispatch routing;
 
-static const real *up_of(size_t e) {
+static real *up_of(size_t e) {
     return experts.up.value + e * 2 * F * C;
 }
 
-static const real *down_of(size_t e) {
+static real *down_of(size_t e) {
     return experts.down.value + e * C * F;
 }
 
@@ -86,17 +86,17 @@ static void every_expert(void) {
     for (size_t e = 0; e < E; e++) run_expert(out, e > 0 ? out : NULL, x, NULL, N, e);
 }
 
-// `every_expert` has efficient products, but does E / k times the work. This does only the picks.
+// `every_expert` has efficient products, but does E / k times the work. dev/plain.c does only the picks.
 static void token_loop(void) {
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) {
-        real *pre = experts.pre + n * 2 * F, *h = experts.h + n * F;
-        memset(out + n * C, 0, C * sizeof(real));
-        for (size_t e = 0; e < E; e++) {
+        clear(out + n * C, C);
+        for (size_t e = 0, pick = routing.first[n]; e < E; e++) {
             if (routing.route[n * E + e] != KEPT) continue;
-            for (size_t u = 0; u < 2 * F; u++) pre[u] = dot(up_of(e) + u * C, x + n * C, C);
-            activation_forward(&experts, e, n, routing.gates[n * E + e]);
-            for (size_t c = 0; c < C; c++) out[n * C + c] += dot(down_of(e) + c * F, h, F);
+            size_t p = routing.place[pick++];
+            plain.expert_forward(C, F, saved_y + p * C, saved_h + p * F, saved_pre + p * 2 * F, x + n * C,
+                                 (void *)up_of(e), (void *)down_of(e));
+            add_scaled(out + n * C, routing.gates[n * E + e], saved_y + p * C, C);
         }
     }
 }
@@ -151,45 +151,19 @@ static void clear_gradients(void) {
     clear(output.data, (size_t)output.rows * output.cols);
 }
 
-// Token n went through expert e, and `pre` is what that saved: F numbers a, then F numbers b.
-static void pick_backward(size_t n, size_t e, const real *pre) {
-    const real *up = up_of(e), *down = down_of(e);
-    real *dup = experts.up.grad + e * 2 * F * C, *ddown = experts.down.grad + e * C * F;
-    real gate = routing.gates[n * E + e], h[F], dh[F], dpre[2 * F];
-    for (size_t f = 0; f < F; f++) {  // h was not saved, as it is cheap to compute again
-        h[f] = gate * pre[f] * sigmoid(pre[f]) * pre[F + f];
-        dh[f] = 0;
-    }
-    // 1. Forward, out[c] += down[c][f] * h[f]. Each factor's gradient is the other factor times out's.
-    for (size_t c = 0; c < C; c++) {
-        for (size_t f = 0; f < F; f++) {
-            dh[f] += down[c * F + f] * dout[n * C + c];
-            ddown[c * F + f] += h[f] * dout[n * C + c];
-        }
-    }
-    // 2. Forward, h = gate * silu(a) * b, where silu(a) = a * sigmoid(a). Likewise, with three factors.
-    for (size_t f = 0; f < F; f++) {
-        real a = pre[f], b = pre[F + f], s = sigmoid(a), silu = a * s, silu_slope = s + a * s * (1 - s);
-        dgates[n * E + e] += silu * b * dh[f];
-        dpre[f] = gate * silu_slope * b * dh[f];
-        dpre[F + f] = gate * silu * dh[f];
-    }
-    // 3. Forward, pre[u] += up[u][c] * x[c].
-    for (size_t u = 0; u < 2 * F; u++) {
-        for (size_t c = 0; c < C; c++) {
-            dx[n * C + c] += up[u * C + c] * dpre[u];
-            dup[u * C + c] += x[n * C + c] * dpre[u];
-        }
-    }
-}
-
-// The steps of `token_loop` in reverse. It has one thread, since any two tokens may add to the same weights.
+// dev/plain.c's. It has one thread, since any two tokens may add to the same weights.
 static void plain_loops(void) {
     clear_gradients();
     for (size_t n = 0, pick = 0; n < N; n++) {
         for (size_t e = 0; e < E; e++) {
-            if (routing.route[n * E + e] == KEPT)
-                pick_backward(n, e, saved_pre + routing.place[pick++] * 2 * F);
+            if (routing.route[n * E + e] != KEPT) continue;
+            size_t p = routing.place[pick++];
+            void *dup = experts.up.grad + e * 2 * F * C, *ddown = experts.down.grad + e * C * F;
+            real dy[C];
+            for (size_t c = 0; c < C; c++) dy[c] = routing.gates[n * E + e] * dout[n * C + c];
+            dgates[n * E + e] = dot(dout + n * C, saved_y + p * C, C);
+            plain.expert_backward(C, F, dx + n * C, dup, ddown, dy, saved_h + p * F, saved_pre + p * 2 * F,
+                                  x + n * C, (void *)up_of(e), (void *)down_of(e));
         }
     }
 }
@@ -276,8 +250,11 @@ static void set_up(LayerShape shape) {
     experts.pre = zeros(P * 2 * F, sizeof(real));
     experts.h = zeros(P * F, sizeof(real));
     experts.y = zeros(P * C, sizeof(real));
+    saved_pre = zeros(P * 2 * F, sizeof(real));
+    saved_h = zeros(P * F, sizeof(real));
+    saved_y = zeros(P * C, sizeof(real));
 
-    routing = (Dispatch){.N = N, .E = E};
+    routing = (Dispatch){.N = N, .E = E, .room = P};
     routing.route = zeros(N * E, sizeof(uint8_t));
     routing.gates = zeros(N * E, sizeof(real));
     routing.start = zeros(E + 1, sizeof(int));
@@ -293,12 +270,11 @@ static void set_up(LayerShape shape) {
             routing.gates[n * E + picks[i]] = (real)(0.6 + 0.4 * ladder_random(-1, n * E + i));
         }
     }
+    sort_by_expert(&routing);
 }
 
 static void set_up_backward(void) {
-    fused();
-    size_t saved = routing.start[E] * 2 * F;
-    saved_pre = memcpy(zeros(saved, sizeof(real)), experts.pre, saved * sizeof(real));
+    token_loop();
     dout = random_tensor(N * C, 1);
     dx = expect_whole_output(N + 3 * E * F + ceil_div(N * E, C), C);
     experts.up.grad = dx + N * C;

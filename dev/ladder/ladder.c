@@ -65,24 +65,40 @@ static size_t sampled_row(size_t sample, size_t samples, size_t rows) {
     return spread(sample + 1, samples, rows) - 1 - 41 * (samples - 1 - sample) % (rows / samples);
 }
 
+typedef struct {
+    size_t row, column;
+    double value;
+} Element;
+
 // The worst error in the sampled rows, relative to the largest value there. NaN if any row has one.
-static double measure_error(const Problem *p, const double *want, size_t samples) {
+static double measure_error(const Problem *p, const double *want, size_t samples, double tolerance,
+                            Element *first_wrong) {
     double *got = allocate(p->cols, sizeof(double)), worst = 0, largest = 0;
-    bool finite = !p->all_finite || p->all_finite();
+    for (size_t i = 0; i < samples * p->cols; i++) largest = fmax(largest, fabs(want[i]));
+    bool finite = true, searched = p->all_finite && p->all_finite();
     for (size_t row = 0, sample = 0; row < p->rows; row++) {
         bool compared = sample < samples && row == sampled_row(sample, samples, p->rows);
-        if (!compared && p->all_finite) continue;
+        if (!compared && (searched || !finite)) continue;
         p->read(row, got);
         for (size_t j = 0; j < p->cols; j++) {
-            double expected = compared ? want[sample * p->cols + j] : 0;
-            finite &= isfinite(got[j]) && isfinite(expected);
-            if (compared) worst = fmax(worst, fabs(got[j] - expected));
-            largest = fmax(largest, fabs(expected));
+            double error = compared ? fabs(got[j] - want[sample * p->cols + j]) : isfinite(got[j]) ? 0 : NAN;
+            if (first_wrong->row == p->rows && !(error <= tolerance * largest))
+                *first_wrong = (Element){row, j, got[j]};
+            finite &= isfinite(error) != 0;
+            worst = fmax(worst, error);
         }
         sample += compared;
     }
     free(got);
     return !finite ? NAN : worst > 0 ? worst / largest : 0;
+}
+
+static void print_element(const Problem *p, Element at) {
+    double *want = allocate(p->cols, sizeof(double));
+    p->reference(at.row, want);
+    printf(", first at row %zu, column %zu: got %g, expected %g", at.row, at.column, at.value,
+           want[at.column]);
+    free(want);
 }
 
 static int ascending(const void *a, const void *b) {
@@ -147,11 +163,13 @@ void ladder_climb(const Problem *p, const Variant *variants, size_t count) {
             ladder.skipped++;
             continue;
         }
-        double error = measure_error(p, want, samples);
-        bool right = error <= variant->tolerance;
+        Element first_wrong = {.row = p->rows};
+        double error = measure_error(p, want, samples, variant->tolerance, &first_wrong);
+        bool right = first_wrong.row == p->rows;
         ladder.right += right;
         ladder.wrong += !right;
         printf("    %-20s %s error %7.1e", variant->name, right ? "ok   " : "WRONG", error);
+        if (!right) print_element(p, first_wrong);
         if (right && ladder.take_counts) print_counts(counts);
         if (right && p->timed) print_timing(p, variant);
         putchar('\n');

@@ -52,6 +52,11 @@ static void first_nan(void) {
     output[0] = NAN;
 }
 
+static void two_wrong(void) {
+    last_wrong();
+    output[0] = INFINITY;
+}
+
 static void skips(void) {
     ladder_skip("it is a test");
 }
@@ -68,7 +73,7 @@ static double seconds(void (*run)(void)) {
 }
 
 // The variant follows one that is right and one that is skipped. It must inherit nothing from either.
-static bool ends_with(Variant variant, Size size, int status) {
+static bool ends_with(Variant variant, Size size, int status, const char *place) {
     Child child = child_fork();
     if (child.id == 0) {
         Problem problem = {"shape", size != SMALL, 1, 0, ROWS, 1, reference, poison, read_row, NULL};
@@ -78,23 +83,27 @@ static bool ends_with(Variant variant, Size size, int status) {
         ladder_climb(&problem, variants, COUNT_OF(variants));
         exit(ladder_finish());
     }
-    return child_ends_with(child, status, "");
+    return child_ends_with(child, status, status ? place : "");
 }
 
 int main(void) {
     static const struct {
         Variant variant;
         int status[SIZES];
+        const char *place;
     } cases[] = {
-        {{"a right output", right, 1e-5}, {0, 0, 0}},
-        {{"a wrong number", last_wrong, 1e-5}, {1, 1, 1}},
-        {{"a wrong number outside the sample", first_wrong, 1e-5}, {1, 0, 0}},
-        {{"a NaN", first_nan, 1e-5}, {1, 1, 1}},
-        {{"an unwritten number", first_unwritten, 1e-5}, {1, 1, 1}},
+        {{"a right output", right, 1e-5}, {0, 0, 0}, ""},
+        {{"a wrong number", last_wrong, 1e-5}, {1, 1, 1}, "row 999, column 0: got 999.999, expected 999"},
+        {{"a wrong number outside the sample", first_wrong, 1e-5},
+         {1, 0, 0},
+         "row 0, column 0: got 1, expected 0"},
+        {{"a NaN", first_nan, 1e-5}, {1, 1, 1}, "row 0, column 0: got nan"},
+        {{"an unwritten number", first_unwritten, 1e-5}, {1, 1, 1}, "row 0, column 0: got nan"},
+        {{"the first of two wrong numbers", two_wrong, 1e-5}, {1, 1, 1}, "row 0, column 0"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         for (Size size = SMALL; size < SIZES; size++) {
-            if (ends_with(cases[i].variant, size, cases[i].status[size])) continue;
+            if (ends_with(cases[i].variant, size, cases[i].status[size], cases[i].place)) continue;
             fail("the harness misjudges %s", cases[i].variant.name);
         }
         printf("ok    the harness on %s\n", cases[i].variant.name);
