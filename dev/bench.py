@@ -3,7 +3,7 @@
 The first run on a shape tries every peer, and notes the best hand-tuned one and the best Mixtral. Those two
 then take turns with the trainer, in that run and in later ones. Every figure comes from the median step.
 On a CPU the trainer runs in its default precision and in fp32, and the peers in fp32 and, if the processor
-has bf16, under autocast. On a GPU all are in bf16, and go one after another, as each needs most of the card.
+has bf16, under autocast. On a GPU all are in bf16, and large models go one after another.
 
 `--parts dense` races the MoE against a dense model of equal active size, in speed and then in loss.
 `--parts waits` times the other commands and tools, each beside a peer or a baseline (dev/waits/).
@@ -45,6 +45,7 @@ from waits.options import add_options
 
 PRESETS = ["tiny", "small", "fine", "base", "nano"]
 PARTS = ["peers", "router", "batch", "waits", "dense"]
+SHARES_A_CARD = 2e9  # the bytes of the largest model that races all its peers at once on a GPU
 ENDLESS = {"lr": 3e-4, "steps": 10**9}  # a race ends its runners itself
 
 Options = dict[str, Any]  # of a run. The peers take only its shape, data, threads and precision
@@ -158,20 +159,21 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
     device = description["device"]
     contests = []  # each has a title, the trainer and its rivals
     for k in args.kernels:
-        label, title = ("", preset) if k == "portable" else (f" --kernels {k}", f"{preset}, {k}")
+        label, title = ("", preset) if k == "auto" else (f" --kernels {k}", f"{preset}, {k}")
         runner = trainer_runner(args.trainer.name + label, options | {"kernels": k}, args)
         contests.append((title, runner, peers))
     if not on_gpu and not args.precision and (len(families) > 1 or "int16" in device):
         exact = trainer_runner(f"{args.trainer.name} --precision fp32", options | {"precision": "fp32"}, args)
         contests.append((f"{preset}, both in fp32", exact, families["fp32"]))
     ours = [runner for _, runner, _ in contests]
-    if on_gpu:
+    if on_gpu and description["device_bytes"] > SHARES_A_CARD:
         for runner in ours + peers:
             race_alone(runner, args.schedule)
-            if not runner.failure:  # here memory means the card's tensors, without PyTorch's cache
-                runner.peak_bytes = (description if runner.is_trainer else runner.steps[-1])["device_bytes"]
     else:
         race(ours + peers, args.schedule)
+    for runner in ours + peers if on_gpu else ():
+        if not runner.failure:  # here memory means the card's tensors, without PyTorch's cache
+            runner.peak_bytes = (description if runner.is_trainer else runner.steps[-1])["device_bytes"]
 
     rows = [["Implementation", "Tokens/s", "Peak MB", "Steps timed"]]
     for r in ours + peers:
@@ -283,13 +285,8 @@ def parse_arguments() -> Namespace:
     add("--seconds", type=float, default=2, help="of a turn (2)")
     add("--timeout", type=float, default=300, help="seconds for a runner to start and compile (300)")
     add("--survey", type=Path, default=ROOT / "build/best-peers.json", help="where the best peers are noted")
-    add(
-        "--kernels",
-        nargs="+",
-        choices=["portable", "hopper"],
-        default=["portable"],
-        help="each races the peers; the other parts use the last",
-    )
+    kernels = ["auto", "portable", "hopper"]
+    add("--kernels", nargs="+", choices=kernels, default=["auto"], help="each races the peers (auto)")
     add("--dense-seconds", type=float, default=60, help="of training, for each model in the dense race (60)")
     add("--pictures", type=Path, default=ROOT / "build", help="the folder for that race's curves")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="of the peers")

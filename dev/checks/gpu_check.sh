@@ -7,16 +7,16 @@
 #     make gpu-check STAGE=sanitizer   one stage, or several in quotes
 #     make gpu-check EMULATE=1         a rehearsal on the emulator, with small shapes
 #
-# REPORT= names the folder for the results, and LIMIT= the seconds for a part, its build included.
+# REPORT= names the folder for the results, LIMIT= the seconds for a part, its build included, and DATA= a large text.
 
 # NAME:SHARE. What the build leaves of the limit is divided by these shares, and time that one stage leaves passes to
 # the next. So a stage that hangs cannot starve a later one.
 PARTS=(
-    [1]='primitives:40 parity:40 kernels:20 bench:300 profile:30' # is it right, and how fast?
-    [2]='ceilings:40 ladders:150 tiles:80 counters:100 train:30 nccl:30' # where does the time go?
-    [3]='regimes:100 sanitizer:120 peers:280' # real routing, other shapes and other peers
+    [1]='primitives:50 parity:50 kernels:30 repeat:50 profile:30 bench:240' # is it right, and how fast?
+    [2]='resume:20 text:160 nccl:70 toys:220' # does it train?
+    [3]='ladders:130 sanitizer:160 cores:140' # the rest
 )
-ONLY_IF_NAMED=dense:240
+ONLY_IF_NAMED='shapes:100 tiles:80 counters:100' # for tuning
 
 : "${MAKE:=make}" "${BUILD:=build}" "${CUDA_HOME:=/usr/local/cuda}" "${PYTHON:=python3}"
 : "${REPORT:=$BUILD/gpu-check}" "${LIMIT:=$((${EMULATE:+10 *} 530))}"
@@ -42,7 +42,7 @@ else
         --query-gpu=compute_cap,memory.total --format=csv,noheader,nounits | tr -d .,)
 fi
 [[ $CAPABILITY =~ ^[0-9]+$ ]] || { echo "gpu-check found no GPU; EMULATE=1 rehearses without one" >&2 && exit 1; }
-export MAKE BUILD CUDA_HOME PYTHON EMULATE CHOSEN CAPABILITY MEBIBYTES SKIPPED REPORT PYTHONUNBUFFERED=1
+export MAKE BUILD CUDA_HOME PYTHON EMULATE CHOSEN CAPABILITY MEBIBYTES SKIPPED LOGS PYTHONUNBUFFERED=1
 # What PyTorch compiles is kept for next time.
 export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$(realpath -m "$BUILD/torch-cache")}
 
@@ -89,9 +89,11 @@ run_all() {
     [[ ${verdicts[*]} != *FAILED* ]]
 }
 
-mkdir -p "$REPORT"
+LOGS=$BUILD/gpu-check-logs
+mkdir -p "$REPORT" "$LOGS"
 set -o pipefail
 run_all "$@" 2>&1 | tee -a "$REPORT/report.txt"
 status=$?
-echo "The results are in $REPORT, whose report.txt has all of the above."
+tar -czf "$REPORT/logs.tar.gz" -C "$LOGS" .
+echo "$REPORT/report.txt has all of the above, and logs.tar.gz beside it has the runs' logs."
 exit $status

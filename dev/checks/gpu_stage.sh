@@ -2,12 +2,12 @@
 # gpu_stage.sh NAME: one stage of `make gpu-check`. gpu_check.sh runs each in turn, and sets the variables below.
 #
 # To add a stage, write a function stage_NAME here and list it in gpu_check.sh. It stops at its first failing command.
-# $WORK is an empty folder of its own, and $REPORT the one for results.
+# $WORK is an empty folder of its own, and $LOGS the one for files to keep.
 
 : "${MAKE:?}" "${BUILD:?}" "${CUDA_HOME:?}" "${PYTHON:?}" "${CHOSEN:?}" "${CAPABILITY:?}" "${SECONDS_LEFT:?}" "${SKIPPED:?}"
-: "${REPORT:?}"
+: "${LOGS:?}"
 SMALL_STEPS=$(dirname "$0")/small_steps.sh
-TRAINER_KERNELS='^_ZL?[0-9]+[a-z_]+_kernel' # their mangled names, but not cuBLASLt's
+TRAINER_KERNELS='^_Z(N6hopper)?L?[0-9]+[a-z_]+_kernel' # their mangled names, but not cuBLASLt's
 
 # Each is built with `make TUNE=...`, which sets members of `Tuning` in moe/cuda/tuning.cuh.
 TUNINGS=(
@@ -22,17 +22,16 @@ if [[ $EMULATE ]]; then
     SMALL_SHAPE=(--layers 1 --dim 64 --heads 1 --experts 4 --top-k 2 --expert-dim 64 --batch 2 --seq-len 40)
     TRAINING=("${SMALL_SHAPE[@]}" --lr 1e-2 --eval-batches 1)
     BASE=(--preset base --vocab-size 300 "${SMALL_SHAPE[@]}")
-    DEVICE=cpu STEPS=4 PRESETS=(tiny) CUT_DOWN=("${SMALL_SHAPE[@]}")
-    BENCH=(--peers lean-grouped --seconds 0.1 --dense-seconds 1)
-    VARIANTS=(lean-grouped-flash)
+    DEVICE=cpu STEPS=4 TOYS=(tiny) CUT_DOWN=("${SMALL_SHAPE[@]}") MANY_EXPERTS=16
+    PEERS=(--peers lean-grouped --seconds 0.1) ON_TEXT=("${TRAINING[@]}" --steps 20 --eval-every 10)
     FINER=(--experts 8 --top-k 4) DENSE=(--experts 1 --top-k 1 --expert-dim 128)
 else
     KIND=cuda TESTS=test_moe_cuda
-    TRAINING=(--preset tiny)
+    TRAINING=(--preset tiny --heads 2) # Hopper's attention takes heads of 64
     BASE=(--preset base --vocab-size 50304)
-    DEVICE=cuda STEPS=200 PRESETS=(tiny small fine base) CUT_DOWN=(--layers 2)
-    BENCH=(--timeout $((SECONDS_LEFT * 2 / 3)) --dense-seconds $((SECONDS_LEFT / 4)))
-    VARIANTS=(lean-grouped-compile-{cudnn-graphs,flash})
+    DEVICE=cuda STEPS=100 TOYS=(nano tiny fine small) CUT_DOWN=() MANY_EXPERTS=64
+    PEERS=(--timeout $((SECONDS_LEFT * 2 / 3)) --seconds 1)
+    ON_TEXT=(--preset small --recipe fast --batch 32 --seq-len 512 --steps 3000 --eval-every 300)
     FINER=(--experts 128 --top-k 8 --expert-dim 256) DENSE=(--experts 1 --top-k 1 --expert-dim 2048)
     ((MEBIBYTES > 70000)) || BASE+=(--layers 3 --batch 8) # the whole model and its peers need an 80 GB card
 fi
@@ -69,7 +68,7 @@ array.array("H", random.Random(0).choices(range(int(sys.argv[1])), k=1 << 20)).t
 # timed NAME COMMAND... prints the median step of the run's second half, and keeps its log.
 timed() {
     "${@:2}" >"$WORK/output" 2>&1 || { cat "$WORK/output" && return 1; }
-    gzip <"$WORK/run/metrics.jsonl" >"$REPORT/$1.jsonl.gz"
+    cp "$WORK/run/metrics.jsonl" "$LOGS/$1.jsonl"
     "$PYTHON" -c 'import json, statistics, sys
 steps = [json.loads(line) for line in sys.stdin if "step_ms" in line]
 ms, last = statistics.median(step["step_ms"] for step in steps[len(steps) // 2:]), steps[-1]
@@ -78,10 +77,24 @@ print("%-20s %9.2f ms a step, %9.0f tokens/s, last loss %.3f, busiest expert %.1
       % (sys.argv[1], ms, last["tokens"] / last["step"] / ms * 1e3, last["loss"], busiest))' "$1" <"$WORK/run/metrics.jsonl"
 }
 
-bench() {
+# Without DATA=, the text is 20 MB of Python's installed source.
+real_text() {
+    [[ $DATA ]] && echo "$DATA" && return
+    find "$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" -name '*.py' -print0 | sort -z |
+        xargs -0 cat 2>/dev/null | head -c $((STEPS * 200))k >"$WORK/text.txt" || true
+    echo "$WORK/text.txt"
+}
+
+# Waits for the commands in `ids`, and fails if any did.
+wait_for_all() {
+    local id failed=0
+    for id in "${ids[@]}"; do wait "$id" || failed=1; done
+    return $failed
+}
+
+race_on_card() {
     has_bf16 || skip "the benchmark is in bf16, which needs sm_80 or later"
-    "$PYTHON" dev/bench.py --trainer "$TRAINER" --kernels "${KERNELS[@]}" "${BASE[@]}" "${BENCH[@]}" --device $DEVICE \
-        --rounds 1 "$@"
+    "$PYTHON" dev/bench.py --parts peers --trainer "$TRAINER" --device $DEVICE "${PEERS[@]}" "$@"
 }
 
 # ---- The stages
@@ -96,7 +109,7 @@ tuned() {
 }
 
 stage_build() {
-    local tuning id ids=() failed=0 programs=("$TRAINER" "$PRIMITIVES" "$BUILD"/{"$TESTS",train_moe,corpus.txt})
+    local tuning ids=() failed=0 programs=("$TRAINER" "$PRIMITIVES" "$BUILD"/{"$TESTS",train_moe,corpus.txt})
     ! will_run kernels || programs+=("$PRODUCTS")
     ! will_run ladders || programs+=("$LADDERS")
     [[ -z $EMULATE ]] || programs+=("$BUILD/dev/emu/tests/faults.emu")
@@ -106,25 +119,26 @@ stage_build() {
         ids+=($!)
     done
     $MAKE -s -k -j"$(nproc)" BUILD="$BUILD" "${programs[@]}" || failed=1
-    for id in "${ids[@]}"; do wait "$id" || failed=1; done
-    return $failed
+    wait_for_all && return $failed
 }
 
-# A step of each preset asks cuBLASLt for all of its products, and the trainer names any that is refused.
+# A step of each preset asks cuBLASLt for all of its products, and the trainer names any that is refused. CUDA takes
+# seconds to start, so a recipe's presets run side by side.
 stage_primitives() {
-    local preset recipe precision failed=0
-    "$PRIMITIVES" || failed=1
-    for preset in "${PRESETS[@]}"; do
-        for precision in fp32 $(! has_bf16 || echo bf16); do
-            for recipe in classic fast; do
-                timed products only_steps "$TRAINER" --preset "$preset" --recipe $recipe --precision "$precision" \
-                    "${CUT_DOWN[@]}" --data "$BUILD/corpus.txt" --steps 1 >"$WORK/result" &&
-                    echo "ok    the products of $preset, $recipe, in $precision" || { cat "$WORK/result" && failed=1; }
+    local preset recipe precision ids
+    "$PRIMITIVES"
+    for precision in fp32 $(! has_bf16 || echo bf16); do
+        for recipe in classic fast; do
+            ids=()
+            for preset in "${TOYS[@]}" base; do
+                WORK=$(mktemp -d -p "$WORK") only_steps "$TRAINER" --preset "$preset" --recipe $recipe --layers 1 \
+                    --precision "$precision" "${CUT_DOWN[@]}" --data "$BUILD/corpus.txt" --steps 1 >/dev/null &
+                ids+=($!)
             done
+            wait_for_all
+            echo "ok    the products of every preset, $recipe, in $precision"
         done
     done
-    rm -f "$REPORT/products.jsonl.gz"
-    return $failed
 }
 
 stage_parity() {
@@ -156,7 +170,7 @@ stage_sanitizer() {
 }
 
 # A run that is stopped and resumed must end with the same bytes as one that is not, and must have learnt.
-stage_train() {
+stage_resume() {
     local train=("$TRAINER" "${TRAINING[@]}" --data "$BUILD/corpus.txt" --warmup 30 --length 20)
     "${train[@]}" --steps 60 --out "$WORK/whole" | tee "$WORK/output"
     "${train[@]}" --steps 30 --out "$WORK/halves"
@@ -165,58 +179,67 @@ stage_train() {
     awk '/^validation loss/ { learnt = $3 < 4 } END { exit !learnt }' "$WORK/output"
 }
 
-# Runs a command as $1 ranks on this machine.
+# Only a large model keeps every SM busy, where a race would show.
+stage_repeat() {
+    timed first base_steps "$TRAINER" --steps $STEPS
+    timed second base_steps "$TRAINER" --steps $STEPS
+    compare_logs 0 "$LOGS"/{first,second}.jsonl
+}
+
+stage_text() {
+    "$TRAINER" --data "$(real_text)" "${ON_TEXT[@]}" --length 400 --save no --out "$WORK/run" 2>&1 | grep -v tokens/s
+    grep val_loss "$WORK/run/metrics.jsonl" >"$LOGS/text.jsonl"
+    awk -F 'loss": ' 'NR == 1 { first = $2 } { last = $2 } END { exit !(last + 1 < first + 0) }' "$WORK/run/metrics.jsonl"
+}
+
+# Runs a command as $1 ranks on this machine. NCCL lets ranks share a card only if it takes them for separate machines.
 on_ranks() {
-    local rank ids=() failed=0
+    local rank ids=() apart=()
     for ((rank = 0; rank < $1; rank++)); do
-        RANK=$rank LOCAL_RANK=$rank WORLD_SIZE=$1 LOCAL_WORLD_SIZE=$1 MOE_JOB=$WORK "${@:2}" &
+        (($1 <= gpus)) || apart=("NCCL_HOSTID=rank$rank" NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket)
+        RANK=$rank LOCAL_RANK=$rank WORLD_SIZE=$1 LOCAL_WORLD_SIZE=$1 MOE_JOB=$WORK env "${apart[@]}" "${@:2}" &
         ids+=($!)
     done
-    for rank in "${ids[@]}"; do wait "$rank" || failed=1; done
-    return $failed
+    wait_for_all
 }
 
-# Two runs' losses and gradient norms must agree to 1e-4.
+# compare_logs TOLERANCE LOG LOG compares two runs' losses and gradient norms.
 compare_logs() {
     "$PYTHON" -c 'import json, sys
-one, many = ([line[key] for line in map(json.loads, open(run + "/metrics.jsonl"))
-              for key in ("loss", "grad_norm", "val_loss") if key in line] for run in sys.argv[1:])
-errors = [abs(b / a - 1) for a, b in zip(one, many)]
-print("the largest relative difference from one GPU is", max(errors))
-sys.exit(len(one) != len(many) or not all(error < 1e-4 for error in errors))' "$@"
+one, other = ([line[key] for line in map(json.loads, open(log))
+               for key in ("loss", "grad_norm", "val_loss") if key in line] for log in sys.argv[2:])
+errors = [abs(b / a - 1) for a, b in zip(one, other)]
+print("the largest relative difference between the two runs is", max(errors))
+sys.exit(len(one) != len(other) or not all(error <= float(sys.argv[1]) for error in errors))' "$@"
 }
 
-# One rank that sends its picks to itself must change no bit. Then every GPU together must equal one.
+# One rank that sends its picks to itself must change no bit. Then several ranks must equal one: a rank for each GPU,
+# or 2 and 4 on a lone card. With so many experts, some messages are long and some are empty.
 stage_nccl() {
-    local gpus=4 parallel
+    local gpus=4 count parallel
     [[ $EMULATE ]] || gpus=$(nvidia-smi -L | grep -c ^GPU)
     [[ $EMULATE || -z $CUDA_VISIBLE_DEVICES ]] || gpus=$(tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | wc -l)
     [[ $EMULATE || $(ldd "$TRAINER") == *libnccl* ]] || skip "the trainer was built without NCCL"
-    local train=("$TRAINER" "${TRAINING[@]}" --data "$BUILD/corpus.txt" --steps 3 --length 0 --experts $((2 * gpus)))
+    local train=("$TRAINER" "${TRAINING[@]}" --data "$BUILD/corpus.txt" --steps 3 --length 0 --eval-batches 4)
     "${train[@]}" --out "$WORK/plain"
     MOE_SELF_EXCHANGE=1 "${train[@]}" --out "$WORK/looped"
     cmp "$WORK"/{plain,looped}/checkpoint.safetensors
-    ((gpus > 1)) || echo "There is one GPU, so nothing has passed between two."
-    ((gpus > 1)) || return 0
 
-    "${train[@]}" --precision fp32 --grad-accum "$gpus" --out "$WORK/one"
-    for parallel in 1 $((gpus % 2 == 0 && gpus > 2 ? 2 : 0)) "$gpus"; do
-        ((parallel > 0)) || continue
-        on_ranks "$gpus" "${train[@]}" --precision fp32 --expert-parallel "$parallel" --out "$WORK/$parallel" 2>&1 |
-            tee "$WORK/output"
-        [[ $(<"$WORK/output") != *"copies of the model differ"* ]]
-        compare_logs "$WORK/one" "$WORK/$parallel"
+    for count in $( ((gpus > 1)) && echo "$gpus" || echo 2 4); do
+        train+=(--precision fp32 --experts $((MANY_EXPERTS / count * count)))
+        "${train[@]}" --grad-accum "$count" --out "$WORK/$count"
+        for parallel in 1 $( ((count % 2 || count == 2)) || echo 2) "$count"; do
+            on_ranks "$count" "${train[@]}" --expert-parallel "$parallel" --out "$WORK/$count-$parallel" 2>&1 |
+                tee "$WORK/output"
+            [[ $(<"$WORK/output") != *"copies of the model differ"* ]]
+            compare_logs 1e-4 "$WORK"/"$count"{,"-$parallel"}/metrics.jsonl
+        done
     done
 }
 
 stage_profile() {
     local kernels
     for kernels in "${KERNELS[@]}"; do base_steps "$TRAINER" --kernels "$kernels" --profile; done
-}
-
-stage_ceilings() {
-    has_bf16 || skip "the ceilings are in bf16, which needs sm_80 or later"
-    "$PYTHON" dev/peers/gpu_ceilings.py --device $DEVICE
 }
 
 # The hardware's counters for one layer's kernels, and where each one's warps stall.
@@ -229,27 +252,17 @@ stage_counters() {
     }
     base_steps counted --layers 1 --steps 1 2>&1 | tee "$WORK/output" | tail -n 3 || true
     ! grep -qE 'ERR_NVGPUCTRPERM|Failed to initialize the profiler' "$WORK/output" || skip "ncu may not read this GPU"
-    ncu -i "$WORK/layer.ncu-rep" --page raw --csv | gzip >"$REPORT/counters.csv.gz"
-    ncu -i "$WORK/layer.ncu-rep" --page source --csv | gzip >"$REPORT/stalls.csv.gz"
+    ncu -i "$WORK/layer.ncu-rep" --page raw --csv >"$LOGS/counters.csv"
+    ncu -i "$WORK/layer.ncu-rep" --page source --csv >"$LOGS/stalls.csv"
 }
 
-# Random tokens load the experts evenly, and text does not. Without DATA=, the text is Python's installed source.
-stage_regimes() {
-    local kernels text=${DATA:-$WORK/text.txt}
-    [[ $DATA ]] || (set +o pipefail && find "$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
-        -name '*.py' -print0 | sort -z | xargs -0 cat 2>/dev/null | head -c $((STEPS * 250))k >"$text")
-    for kernels in "${KERNELS[@]}"; do
-        timed "text-$kernels" only_steps "$TRAINER" --preset base "${BASE[@]:4}" --data "$text" --kernels "$kernels" \
-            --steps $STEPS --warmup $((STEPS / 2))
-    done
-    timed base base_steps "$TRAINER"
+# Random tokens load the experts evenly, and text does not.
+stage_shapes() {
+    timed text only_steps "$TRAINER" --preset base "${BASE[@]:4}" --data "$(real_text)" --steps $STEPS --warmup $((STEPS / 2))
     timed dense-twin base_steps "$TRAINER" "${DENSE[@]}"
     timed finer-experts base_steps "$TRAINER" "${FINER[@]}"
     timed grad-accum-13 base_steps "$TRAINER" --grad-accum 13 --steps 4
     timed recipe-fast base_steps "$TRAINER" --recipe fast
-    [[ $EMULATE ]] || for preset in tiny small fine; do
-        timed $preset only_steps "$TRAINER" --preset $preset --data "$text" --steps $STEPS
-    done
 }
 
 stage_ladders() {
@@ -258,17 +271,21 @@ stage_ladders() {
 }
 
 stage_bench() {
-    bench --parts peers
+    race_on_card "${BASE[@]}" --kernels "${KERNELS[@]}" --rounds 3
 }
 
-# The compiled peer again, with CUDA graphs and with another backend for attention.
-stage_peers() {
-    bench --parts peers --peers "${VARIANTS[@]}"
+stage_toys() {
+    race_on_card --preset "${TOYS[@]}" "${CUT_DOWN[@]}" --data "$(real_text)" --rounds 2
 }
 
-# On text, so the vocabulary is its bytes. The default text is soon learnt by heart: give DATA=big.txt for a true race.
-stage_dense() {
-    bench --parts dense --vocab-size 256 --data "${DATA:-$BUILD/corpus.txt}" --pictures "$REPORT"
+# A card's host often has many cores, on which to time the CPU trainer.
+stage_cores() {
+    local threads
+    for threads in 1 4 16; do
+        ((threads <= $(nproc))) || break
+        "$PYTHON" dev/bench.py --parts peers --trainer "$BUILD/train_moe" --threads $threads --preset tiny small \
+            "${CUT_DOWN[@]}" --peers lean-loop --data "$BUILD/corpus.txt" --rounds 1 --seconds 1
+    done
 }
 
 # A tuning may need more shared memory than this card has, but at least one must run with each set of kernels.

@@ -10,7 +10,7 @@ VARIANTS += [f"lean-grouped-compile{backend}-graphs" for backend in ("", "-cudnn
 
 
 def gpu_peers(capability: tuple[int, int]) -> list[str]:
-    """The slow starter goes last. Before Hopper, torch._grouped_mm is a loop too, and ours may beat it."""
+    """Before Hopper, torch._grouped_mm is a loop too, which ours may beat and no graph can hold."""
     if capability < (9, 0):
         return ["lean-loop", "lean-grouped", "hf-grouped", "lean-grouped-compile"]
-    return ["lean-grouped", "hf-grouped", "lean-grouped-compile-cudnn"]
+    return ["lean-grouped", "lean-grouped-compile-graphs", "lean-grouped-compile-cudnn-graphs"]

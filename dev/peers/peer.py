@@ -10,7 +10,7 @@ the same weights and see the same batches, so their losses agree.
   NAME-compile   any of these under torch.compile
 
 A lean peer's name may go on with -flash, -cudnn or -efficient, which forces that backend for attention.
-lean-grouped-compile-graphs and lean-grouped-compile-cudnn-graphs replay the model as CUDA graphs.
+lean-grouped-compile-graphs and lean-grouped-compile-cudnn-graphs replay the whole step as one CUDA graph.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import platform
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from itertools import repeat
 from pathlib import Path
@@ -150,13 +150,11 @@ class Mixtral(nn.Module):
         return loss
 
 
-def batches(o: Namespace) -> Iterator[Tensor]:
-    """Inputs and targets, stacked: [2, batch, seq-len]."""
-    tokens = np.memmap(o.data, np.uint16 if o.data.suffix == ".bin" else np.uint8, mode="r")
-    random = np.random.default_rng(1)
-    for _ in range(o.steps):
-        places = random.integers(len(tokens) - o.seq_len, size=(o.batch, 1)) + np.arange(o.seq_len)
-        yield torch.from_numpy(tokens[np.stack([places, places + 1])].astype(np.int64)).to(o.device)
+def draw_batch(o: Namespace, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Inputs and targets. They are drawn on the device, so that a graph can include the draw."""
+    starts = torch.randint(len(tokens) - o.seq_len, (o.batch, 1), device=o.device)
+    places = starts + torch.arange(o.seq_len, device=o.device)
+    return tokens[places].long(), tokens[places + 1].long()
 
 
 def gradient_norm(gradients: list[Tensor]) -> Tensor:
@@ -170,28 +168,54 @@ def build(o: Namespace) -> nn.Module:
     with torch.device(o.device):
         model = Lean(o) if o.impl.startswith("lean") else Mixtral(o)
     if "-compile" in o.impl:
-        mode = "reduce-overhead" if o.impl.endswith("-graphs") else None
-        model.compile(fullgraph=isinstance(model, Lean), mode=mode)
+        model.compile(fullgraph=isinstance(model, Lean))
     return model
+
+
+def as_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """A step that is taken first compiles the model and allocates the moments, which a capture may not do."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        loss = step()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return loss
+
+    return replay
 
 
 def train(o: Namespace, model: nn.Module, rates: Iterable[float]) -> Iterator[float]:
     """Takes a step for each loss that it yields. Reading the loss is a step's only wait for the device."""
     forced = [getattr(SDPBackend, f"{b.upper()}_ATTENTION") for b in ATTENTION_BACKENDS if f"-{b}" in o.impl]
+    graphed = o.impl.endswith("-graphs")
+    ids = np.fromfile(o.data, np.uint16 if o.data.suffix == ".bin" else np.uint8)
+    tokens = torch.from_numpy(ids.astype(np.int32)).to(o.device)
     weights = list(model.parameters())
-    optimizer = torch.optim.AdamW(weights, lr=o.lr, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    for (inputs, targets), rate in zip(batches(o), rates, strict=False):
-        optimizer.param_groups[0]["lr"] = rate
+    optimizer = torch.optim.AdamW(
+        weights, o.lr, (0.9, 0.95), weight_decay=0.1, fused=True, capturable=graphed
+    )
+
+    def step() -> Tensor:
         attention = sdpa_kernel(forced) if forced else nullcontext()
         with attention, torch.autocast(o.device, torch.bfloat16, enabled=o.precision == "bf16"):
-            loss = model(inputs, targets)
-        loss.backward()
+            loss: Tensor = model(*draw_batch(o, tokens))
+        torch.autograd.backward(loss)
         # Fused AdamW divides gradients by grad_scale as it reads them, so clipping needs no pass of its own.
         norm = gradient_norm([weight.grad for weight in weights if weight.grad is not None])
         optimizer.grad_scale = norm.clamp(min=1)  # type: ignore[attr-defined]
         optimizer.step()
         optimizer.zero_grad()
-        yield loss.item()
+        return loss.detach()
+
+    torch.manual_seed(1)
+    take_step = as_graph(step) if graphed else step
+    for _, rate in zip(range(o.steps), rates, strict=False):
+        optimizer.param_groups[0]["lr"] = rate
+        yield take_step().item()
 
 
 def hold_freed_memory() -> None:

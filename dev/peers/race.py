@@ -89,10 +89,9 @@ class Lane:
 def race(runners: list[Runner], schedule: Schedule) -> None:
     """Fills in each runner's timed steps and peak memory, or its failure."""
     with ExitStack() as cleanup:
-        lanes = []
-        for runner in runners:
-            lanes.append(Lane(runner, cleanup))
-            lanes[-1].advance(WARMUP_STEPS, 0, schedule.timeout)
+        lanes = [Lane(runner, cleanup) for runner in runners]  # so that they compile side by side
+        for lane in lanes:
+            lane.advance(WARMUP_STEPS, 0, schedule.timeout)
         for lane in lanes * schedule.rounds:
             if not lane.runner.failure:
                 # A turn's first step began in the turn before, so its time includes the pause.
