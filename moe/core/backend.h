@@ -115,6 +115,7 @@ typedef struct {
     char device[128];        // "CPU, 2 threads, AVX2 (8 x fp32)"
     size_t bytes;            // of its memory that the model takes
     size_t parameter_bytes;  // the part of those that no smaller batch would save
+    size_t spare_bytes;      // what it may come to take besides, for which a chosen batch leaves room
     bool is_gpu;
     size_t free_bytes;  // on a GPU, before the model takes any
     double peak_flops;  // its ceiling at this precision, or 0 if unknown
