@@ -28,33 +28,14 @@ typedef struct {
     const char *source;
     Tokens out;
     Symbol *symbols;
-    uint64_t *heap;  // rank << 32 | place, so the best merge comes first, and of equal ones the leftmost
+    Heap heap;  // of rank << 32 | place, so the best merge comes first, and of equal ones the leftmost
     char *spelling;
-    size_t symbol_count, heap_count, out_room, symbol_room, heap_room, spelling_room;
+    size_t symbol_count, out_room, symbol_room, spelling_room;
 } Encoder;
 
 static void emit(Encoder *e, int32_t id) {
     e->out.ids = with_room(e->out.ids, &e->out_room, e->out.count + 1, sizeof(int32_t));
     e->out.ids[e->out.count++] = id;
-}
-
-static void heap_push(Encoder *e, uint64_t entry) {
-    e->heap = with_room(e->heap, &e->heap_room, e->heap_count + 1, sizeof entry);
-    size_t i = e->heap_count++;
-    for (; i > 0 && e->heap[(i - 1) / 2] > entry; i = (i - 1) / 2) e->heap[i] = e->heap[(i - 1) / 2];
-    e->heap[i] = entry;
-}
-
-static uint64_t heap_pop(Encoder *e) {
-    uint64_t *heap = e->heap, best = heap[0], last = heap[--e->heap_count];
-    size_t i = 0;
-    for (size_t child = 1; child < e->heap_count; i = child, child = 2 * i + 1) {
-        child += heap[child + 1] < heap[child];  // `last` still lies just past the end
-        if (last <= heap[child]) break;
-        heap[i] = heap[child];
-    }
-    heap[i] = last;
-    return best;
 }
 
 static void offer_pair(Encoder *e, int32_t place) {
@@ -65,7 +46,7 @@ static void offer_pair(Encoder *e, int32_t place) {
     if (!merge->key) return;
     s->rank = merge->a;
     s->merged = merge->b;
-    heap_push(e, (uint64_t)s->rank << 32 | place);
+    heap_push(&e->heap, (uint64_t)s->rank << 32 | place);
 }
 
 // Merges the waiting symbols as far as they go, and emits what is left.
@@ -74,8 +55,8 @@ static void merge_symbols(Encoder *e) {
     Symbol *symbols = e->symbols;
     symbols[e->symbol_count - 1].next = NONE;
     for (size_t i = 0; i < e->symbol_count; i++) offer_pair(e, (int32_t)i);
-    while (e->heap_count) {
-        uint64_t best = heap_pop(e);
+    while (e->heap.count) {
+        uint64_t best = heap_pop(&e->heap);
         int32_t place = (int32_t)(uint32_t)best;
         Symbol *s = &symbols[place];
         if (s->rank != (int32_t)(best >> 32)) continue;  // one of the two has merged elsewhere since
@@ -111,26 +92,18 @@ static bool add_fallback_bytes(Encoder *e, Slice character) {
     return true;
 }
 
-// A byte-level vocabulary is spelled with a visible character for each byte: a space is Ġ.
-static Slice spell_bytes(Encoder *e, Slice word) {
-    e->spelling = with_room(e->spelling, &e->spelling_room, 2 * word.size, 1);
-    size_t size = 0;
-    for (size_t i = 0; i < word.size; i++) {
-        size += utf8_write(e->bpe->alphabet[(unsigned char)word.at[i]], e->spelling + size);
+static void encode_new_word(Encoder *e, Slice word) {
+    const Bpe *b = e->bpe;
+    if (b->byte_level) {
+        e->spelling = with_room(e->spelling, &e->spelling_room, 2 * word.size, 1);
+        word = spell_bytes(word, e->spelling);
     }
-    return (Slice){e->spelling, size};
-}
-
-static void encode_word(Encoder *e, Slice word) {
-    Bpe *b = e->bpe;
-    if (b->byte_level) word = spell_bytes(e, word);
-    int32_t whole = find_spelling(b, word, NONE);
-    if (whole != NONE && b->tokens[whole].whole) {
+    int32_t whole = b->ignore_merges ? find_spelling(b, word, NONE) : NONE;
+    if (whole != NONE) {
         emit(e, whole);
         return;
     }
     // A character starts as its token, or else its bytes' tokens, or else <unk>, or else nothing.
-    size_t before = e->out.count;
     bool unk_waits = false;
     for (size_t at = 0, end = 0; at < word.size; at = end) {
         utf8_read(word.at, &end);
@@ -142,7 +115,24 @@ static void encode_word(Encoder *e, Slice word) {
     }
     if (unk_waits) add_symbol(e, b->unk);
     merge_symbols(e);
-    if (e->out.count == before + 1 && e->out.ids[before] == whole) b->tokens[whole].whole = true;
+}
+
+// Most words of a text have come before, so short ones are remembered, until another takes their place.
+static void encode_word(Encoder *e, Slice word) {
+    uint64_t key = 0;
+    for (size_t i = 0; i < word.size; i++) key = key * 257 + (unsigned char)word.at[i];
+    KnownWord *known = &e->bpe->known[stir(key) % KNOWN_WORDS];
+    if (known->size == word.size && starts_with(word, known->bytes, word.size)) {
+        for (int i = 0; i < known->count; i++) emit(e, known->ids[i]);
+        return;
+    }
+    size_t before = e->out.count;
+    encode_new_word(e, word);
+    size_t count = e->out.count - before;
+    if (word.size > sizeof known->bytes || count == 0 || count > COUNT_OF(known->ids)) return;
+    *known = (KnownWord){.size = word.size, .count = count};
+    memcpy(known->bytes, word.at, word.size);
+    memcpy(known->ids, e->out.ids + before, count * sizeof(int32_t));
 }
 
 // ----------------------------------------------------------------------------------------------------------
@@ -191,7 +181,7 @@ static size_t spaces(Slice text, size_t end) {
 }
 
 // 's|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+
-static size_t split_gpt2(Slice text) {
+size_t bpe_split_gpt2(Slice text) {
     size_t size = contraction(text, false), start = text.at[0] == ' ' && text.size > 1;
     if (size) return size;
     int class = class_at(text, start);
@@ -233,7 +223,7 @@ static size_t split_before_marks(Slice text) {
 
 static Slice take_piece(Slice *text, Split split) {
     size_t size = text->size;
-    if (split == GPT2) size = split_gpt2(*text);
+    if (split == GPT2) size = bpe_split_gpt2(*text);
     if (split == LLAMA3 || split == QWEN) size = split_llama3(*text, split == QWEN ? 1 : 3);
     if (split == DIGITS || split == NUMBERS) size = split_digits(*text, split == DIGITS ? 1 : SIZE_MAX);
     if (split == BEFORE_MARKS) size = split_before_marks(*text);
@@ -340,7 +330,7 @@ Tokens bpe_encode(Bpe *b, Slice text, const char *source) {
     split_added(&e, &b->raw, text, true, encode_raw);
     for (int i = template->text_at; i < template->count; i++) emit(&e, template->ids[i]);
     free(e.symbols);
-    free(e.heap);
+    free(e.heap.entries);
     free(e.spelling);
     return (Tokens){reallocate(e.out.ids, e.out.count, sizeof(int32_t)), e.out.count};
 }

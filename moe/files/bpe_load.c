@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "moe/base/random.h"
 #include "moe/files/bpe_tables.h"
 #include "moe/files/json.h"
 
@@ -12,12 +11,6 @@ enum { LONGEST_ADDED = 256, MOST_ADDED_BYTES = 1 << 21, MOST_IN_STAGE = 10000 };
 #define PATTERN_WITH(digits)                                                   \
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}" digits \
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-
-static Table table_for(size_t count) {
-    size_t size = 2;
-    while (size < 2 * count) size *= 2;
-    return (Table){allocate(size, sizeof(Slot)), size - 1, hash((uint64_t)(seconds_now() * 1e9), count)};
-}
 
 static __attribute__((noreturn)) void refuse(const BpeFile *file, const char *what, const char *which) {
     fail(
@@ -102,10 +95,6 @@ static void read_pre_tokenizer(Bpe *b, const JsonValue *stage) {
         step = next_step(stage, "pretokenizers", step);
     }
     if (step) refuse_step(&b->file, "an unsupported pre-tokenizer,", step);
-    // A visible Latin-1 byte stands for itself, and the others are numbered from U+0100.
-    for (int byte = 0, spare = 0x100; byte < 256; byte++) {
-        b->alphabet[byte] = byte <= ' ' || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD ? spare++ : byte;
-    }
 }
 
 static void read_template(const BpeFile *file, const JsonValue *step, Template *t) {
@@ -155,7 +144,8 @@ static void read_vocab(Bpe *b, const JsonValue *model) {
     }
     b->tokens = allocate(b->file.count, sizeof(Token));
     b->vocab = table_for(b->file.count);
-    bool ignore_merges = has(model, "ignore_merges", "true"), fallback = has(model, "byte_fallback", "true");
+    b->ignore_merges = has(model, "ignore_merges", "true");
+    bool fallback = has(model, "byte_fallback", "true");
     JSON_EACH(entry, vocab) {
         int32_t id = read_id(&b->file, entry);
         Slice key = entry->key;
@@ -163,7 +153,7 @@ static void read_vocab(Bpe *b, const JsonValue *model) {
         if (b->tokens[id].spelling.at || find_spelling(b, key, id) != id)
             refuse(&b->file, "a token or an id twice, at", key.at);
         if (first == 0 || first > key.size) refuse(&b->file, "an empty or invalid token,", key.at);
-        b->tokens[id] = (Token){key, key.at[first - 1], key.at[key.size - 1], .whole = ignore_merges};
+        b->tokens[id] = (Token){key, .head = key.at[first - 1], .tail = key.at[key.size - 1]};
     }
     b->unk = unk ? require_token(b, unk->text) : NONE;
     b->fuse_unk = has(model, "fuse_unk", "true");
@@ -244,6 +234,7 @@ Bpe *bpe_load(BpeFile file) {
     Json tree = json_parse(file.path, "tokenizer.json", file.json);
     Bpe *b = allocate(1, sizeof(Bpe));
     b->file = file;
+    b->known = allocate(KNOWN_WORDS, sizeof(KnownWord));
     b->strings = tree.strings;
     const JsonValue *model = json_get(tree.root, "model");
     read_vocab(b, model);
@@ -283,6 +274,6 @@ void bpe_free(Bpe *b) {
     if (!b) return;
     void *parts[] = {
         b->strings, b->tokens, b->vocab.slots, b->merges.slots, b->raw.edges.slots, b->normalized.edges.slots,
-        b};
+        b->known, b};
     for (size_t i = 0; i < COUNT_OF(parts); i++) free(parts[i]);
 }

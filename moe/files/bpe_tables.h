@@ -1,14 +1,15 @@
-// A tokenizer as bpe_load.c builds it and bpe.c uses it.
+// A tokenizer as bpe_load.c builds it and bpe.c uses it, and the parts that bpe_learn.c shares with them.
 #pragma once
 
 #include <string.h>
 
+#include "moe/base/random.h"
 #include "moe/base/util.h"
 #include "moe/files/bpe.h"
 
 #define SPACE_MARK "\xe2\x96\x81"  // ▁, which SentencePiece writes for a space
 
-enum { NONE = -1, MARK_SIZE = sizeof SPACE_MARK - 1, MOST_IN_TEMPLATE = 16 };
+enum { NONE = -1, MARK_SIZE = sizeof SPACE_MARK - 1, MOST_IN_TEMPLATE = 16, KNOWN_WORDS = 1 << 15 };
 
 // A hash table from two numbers to two numbers.
 typedef struct {
@@ -25,9 +26,14 @@ typedef struct {
 typedef struct {
     Slice spelling;
     uint8_t head, tail;   // the last byte of its first character, and of its last
-    bool whole;           // a word with this spelling is known to become this one token
     bool lstrip, rstrip;  // an added token that swallows the white space on that side
 } Token;
+
+typedef struct {
+    int32_t ids[8];
+    char bytes[30];
+    uint8_t size, count;  // of the bytes and of the ids
+} KnownWord;
 
 // The added tokens, as a trie: (node, byte) gives the next node, and the token that ends there or NONE.
 typedef struct {
@@ -55,21 +61,44 @@ struct Bpe {
     bool joins[256][256];        // [tail][head]
     int32_t unk, byte_ids[256];  // for characters that are not tokens; or NONE
     bool fuse_unk;
+    bool ignore_merges;  // a word that is a token becomes that token
+    KnownWord *known;
 
     Trie raw, normalized;  // added tokens that are looked for before the normalizer, and after it
     bool nfc, prepend_mark, mark_spaces;
     enum { NO_METASPACE, NEVER, FIRST, ALWAYS } metaspace;  // which stretches of text get a ▁ in front
     Split outer, inner;                                     // the second splits the pieces of the first
     bool byte_level, prefix_space;
-    uint16_t alphabet[256];  // the character that stands for each byte
     Template template;
 };
 
 // Replaces `text` with its normal form. Returns what to free.
 char *bpe_normalize(const Bpe *b, Slice *text);
+// The size of a text's first word, by GPT-2's pattern.
+size_t bpe_split_gpt2(Slice text);
+
+// A byte-level vocabulary is spelled with a visible character for each byte. A visible Latin-1 byte stands
+// for itself, and the others are numbered from U+0100, so a space is Ġ. `out` needs twice the room.
+static inline Slice spell_bytes(Slice bytes, char *out) {
+    size_t size = 0;
+    for (size_t i = 0; i < bytes.size; i++) {
+        int byte = (unsigned char)bytes.at[i], spare = NONE;
+        if (byte <= ' ') spare = byte;
+        if (byte >= 0x7F && byte <= 0xA0) spare = ' ' + 1 + byte - 0x7F;
+        if (byte == 0xAD) spare = 67;  // the soft hyphen is the last of them
+        size += utf8_write(spare == NONE ? byte : 0x100 + spare, out + size);
+    }
+    return (Slice){out, size};
+}
 
 // ----------------------------------------------------------------------------------------------------------
 // Look-ups
+
+static inline Table table_for(size_t count) {
+    size_t size = 2;
+    while (size < 2 * count) size *= 2;
+    return (Table){allocate(size, sizeof(Slot)), size - 1, hash((uint64_t)(seconds_now() * 1e9), count)};
+}
 
 static inline uint64_t stir(uint64_t x) {
     __uint128_t product = (__uint128_t)x * 0x9E3779B97F4A7C15;
@@ -105,4 +134,31 @@ static inline int32_t find_spelling(const Bpe *b, Slice text, int32_t new_id) {
 
 static inline void *with_room(void *array, size_t *room, size_t needed, size_t size) {
     return needed <= *room ? array : reallocate(array, *room = needed + needed / 2, size);
+}
+
+// ----------------------------------------------------------------------------------------------------------
+// A binary heap, from which the smallest entry comes first
+
+typedef struct {
+    uint64_t *entries;
+    size_t count, room;
+} Heap;
+
+static inline void heap_push(Heap *h, uint64_t entry) {
+    uint64_t *heap = h->entries = with_room(h->entries, &h->room, h->count + 1, sizeof entry);
+    size_t i = h->count++;
+    for (; i > 0 && heap[(i - 1) / 2] > entry; i = (i - 1) / 2) heap[i] = heap[(i - 1) / 2];
+    heap[i] = entry;
+}
+
+static inline uint64_t heap_pop(Heap *h) {
+    uint64_t *heap = h->entries, best = heap[0], last = heap[--h->count];
+    size_t i = 0;
+    for (size_t child = 1; child < h->count; i = child, child = 2 * i + 1) {
+        child += heap[child + 1] < heap[child];  // `last` still lies just past the end
+        if (last <= heap[child]) break;
+        heap[i] = heap[child];
+    }
+    heap[i] = last;
+    return best;
 }

@@ -122,10 +122,6 @@ void tokenizer_store(const Tokenizer *t, const TensorFile *file, int index) {
     if (t->settings) tensor_store(file, index, t->settings);
 }
 
-static Slice token_text(const Tokenizer *t, int32_t id) {
-    return (Slice){t->bytes + t->offsets[id], t->offsets[id + 1] - t->offsets[id]};
-}
-
 static BpeFile bpe_file(const Tokenizer *t) {
     return (BpeFile){t->path, {t->json, t->json_size}, t->count};
 }

@@ -27,6 +27,10 @@ typedef struct {
     bool *special;  // [count] made from `json` when bytes are first counted
 } Tokenizer;
 
+static inline Slice token_text(const Tokenizer *t, int32_t id) {
+    return (Slice){t->bytes + t->offsets[id], (size_t)(t->offsets[id + 1] - t->offsets[id])};
+}
+
 Tokenizer tokenizer_of_bytes(void);
 // From a checkpoint, or from the file that data/prepare.py leaves beside its shards.
 Tokenizer tokenizer_read(const TensorFile *file);
