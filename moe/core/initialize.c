@@ -6,8 +6,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "moe/base/portions.h"
 #include "moe/base/random.h"
 #include "moe/base/util.h"
+#include "moe/core/induction.h"
 
 #define SERIES_ERROR 1e-13  // a bound on the series' relative error, with a hundredfold margin
 enum { BLOCK = 1024 };
@@ -65,5 +67,16 @@ void param_initialize(float *values, const Param *param, size_t offset, size_t c
 #pragma omp parallel for if (count > 16 * BLOCK)
     for (size_t first = 0; first < count; first += BLOCK) {
         fill_normal(values + first, param->std, key, offset + first, MIN(BLOCK, count - first));
+    }
+}
+
+void model_initialize(const Backend *backend, Model *model, const Params *params, int index,
+                      const Options *o) {
+    const Param *param = &params->list[index];
+    Shard shard = param_shard(param, o, ranks.rank);
+    for (Portion c = portions_of(shard.first, shard.size); next_portion(&c);) {
+        param_initialize(c.floats, param, c.offset, c.count, o->seed);
+        if (o->induction_init) induction_wire(c.floats, param, c.offset, c.count, o);
+        backend->write(model, (TensorId){PARAM, index}, c.offset, c.count, c.floats);
     }
 }

@@ -332,6 +332,9 @@ static const char *shape_fault(const Options *o) {
             "picks. Lower --batch and raise --grad-accum",
             o->batch, o->seq_len, MAX_BATCH_TOKENS, MAX_BATCH_PICKS);
     }
+    if (o->induction_init && !o->has_weights && (o->layers < 2 || !o->qk_norm)) {
+        return "--induction-init needs --qk-norm, and --layers 2 or more";
+    }
     if (o->layer >= o->layers) return format("--layer must be from 0 to %d", o->layers - 1);
     return NULL;
 }
@@ -408,7 +411,7 @@ void options_note_idle(const Options *o) {
         {"dense-dim", "without --dense-layers", o->dense_layers == 0},
         {"drop-order", "unless tokens pick experts that have a --capacity-factor",
          o->capacity_factor == 0 || o->routing != TOKEN_CHOICE},
-        {"embed-std|in-std|out-std", "on a checkpoint's weights", o->has_weights},
+        {"embed-std|in-std|out-std|induction-init", "on a checkpoint's weights", o->has_weights},
     };
     for (int i = 0; i < option_count; i++) {
         for (size_t r = 0; r < COUNT_OF(rules) && o->source[i] == FROM_USER; r++) {

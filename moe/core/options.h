@@ -52,6 +52,7 @@ typedef struct {
     int recipe, optimizer, muon_experts, muon_iterations, schedule, windows;
     double muon_momentum, beta1, beta2, muon_lr_scale, embed_lr_scale, final_lr, decay_share;
     double embed_std, in_std, out_std;
+    int induction_init;
     bool has_weights;  // not an option: whether the model comes from a checkpoint
 
     int threads, precision, kernels, expert_parallel, profile, save;

@@ -274,6 +274,6 @@ void bpe_free(Bpe *b) {
     if (!b) return;
     void *parts[] = {
         b->strings, b->tokens, b->vocab.slots, b->merges.slots, b->raw.edges.slots, b->normalized.edges.slots,
-        b->known, b};
+        b->known,   b};
     for (size_t i = 0; i < COUNT_OF(parts); i++) free(parts[i]);
 }

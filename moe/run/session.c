@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "moe/base/portions.h"
 #include "moe/base/random.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
@@ -130,13 +129,8 @@ void session_open(Session *s) {
 
 void session_load(Session *s) {
     for (int i = 0; i < s->params.count; i++) {
-        const Param *param = &s->params.list[i];
         if (s->checkpoint.path && checkpoint_load(s, i)) continue;
-        Shard shard = param_shard(param, &s->o, ranks.rank);
-        for (Portion c = portions_of(shard.first, shard.size); next_portion(&c);) {
-            param_initialize(c.floats, param, c.offset, c.count, s->o.seed);
-            s->backend->write(s->model, (TensorId){PARAM, i}, c.offset, c.count, c.floats);
-        }
+        model_initialize(s->backend, s->model, &s->params, i, &s->o);
     }
     tensors_close(&s->checkpoint);
 }
