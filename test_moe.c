@@ -838,6 +838,7 @@ int main(int argc, char **argv) {
     command_tests();
     run_tests();
     recipe_tests();
+    minutes_tests();
     layer_tests();
     file_tests();
     data_tests();

@@ -13,6 +13,7 @@ void launch_tests(void);
 void command_tests(void);
 void run_tests(void);
 void recipe_tests(void);
+void minutes_tests(void);
 void layer_tests(void);
 void file_tests(void);
 void data_tests(void);
