@@ -843,6 +843,7 @@ int main(int argc, char **argv) {
     file_tests();
     data_tests();
     split_tests();
+    held_out_tests();
     mix_tests();
     released_tests();
     tokenizer_tests();

@@ -29,7 +29,7 @@ import splits
 from bpe import token_sizes, tokens_to_hold, train_bpe, train_on_starts
 from encoding import Ids, encode
 from lib.token_table import END_OF_TEXT, end_of_text, leading_ids, load_tokenizer, tokenizer_tensors
-from lib.trainer_io import ToolError, escaped, new_output, positive, run_tool
+from lib.trainer_io import ToolError, escaped, new_output, note, positive, run_tool
 
 SHARD_KINDS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}  # llm.c's magic number and version, by id type
 VAL_FRACTION = 0.1
@@ -116,7 +116,7 @@ def write_sources(
 
 def prepare(folder: Path, args: argparse.Namespace) -> str:
     found = list(sources.find(args.sources, folder))
-    inputs, held_out = splits.choose(found, args.text_field, by_name=not args.val_fraction)
+    inputs, held_out, tests = splits.choose(found, pool_validation=bool(args.val_fraction))
     read = partial(sources.read, field=args.text_field)
 
     stop_ids: Ids = []
@@ -157,6 +157,13 @@ def prepare(folder: Path, args: argparse.Namespace) -> str:
         cut_shard(val, 0, dtype, folder / "val_000000.bin")
         for start in reversed(range(0, count, args.shard_tokens)):
             cut_shard(train, start, dtype, folder / f"train_{start // args.shard_tokens:06d}.bin")
+        if tests:
+            note(f"note: left out {splits.describe(tests)}, named for testing")
+        try:  # the trainers cut out of the training text whatever repeats this shard
+            if write_tokens(val, to_ids(read(tests)), dtype, args.shard_tokens):
+                cut_shard(val, 0, dtype, folder / "test_000000.bin")
+        except ToolError as error:
+            note(f"note: copies of the test text will be trained on. {error}")
     return f"{counts}, vocabulary {vocab_size:,}"
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 from urllib.request import urlopen
 
-from lib.trainer_io import ToolError
+from lib.trainer_io import ToolError, note
 from tables import table_records
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -25,6 +25,7 @@ HUB_SETS = {
 }
 NAMES = ["tinyshakespeare", *HUB_SETS]
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md"}
+PICTURES = {".png", ".jpg", ".jpeg", ".gif", ".pdf", ".mp4"}
 DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -67,13 +68,28 @@ def list_files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from list_files(path / name, above)
 
 
+def is_readable(path: Path) -> bool:
+    """False for a picture, a PDF or a stray binary."""
+    with path.open("rb") as file:
+        start = file.read(8192)
+    if start.startswith(b"version https://git-lfs.") and path.suffix.lower() not in PICTURES:
+        raise ToolError(
+            f"{path}: is a Git LFS pointer, and not the data itself. Fetch that with `git lfs pull`"
+        )
+    is_text = b"\0" not in start and not start.startswith((b"%PDF-", b"version https://git-lfs."))
+    return is_text or any(suffix.lower() in (*SUFFIXES, *DECOMPRESSORS) for suffix in path.suffixes)
+
+
 def find(names: Iterable[str], downloads: Path) -> Iterator[File]:
     for source, name in enumerate(names):
         if name in NAMES:
             yield File(name if name in HUB_SETS else download_shakespeare(downloads), source, name, False)
             continue
-        if not (paths := list(list_files(Path(name)))):
-            raise ToolError(f"{name}: expected a file, a folder with files, or one of {', '.join(NAMES)}")
+        listed = list(list_files(Path(name)))
+        if not (paths := list(filter(is_readable, listed))):
+            raise ToolError(f"{name}: expected text, a folder with some, or one of {', '.join(NAMES)}")
+        if len(paths) < len(listed):
+            note(f"note: skipped {len(listed) - len(paths)} of the files in {name}, as they are not text")
         for path in paths:
             status = path.stat()
             yield File(path, source, (status.st_dev, status.st_ino), True)

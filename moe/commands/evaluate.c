@@ -77,7 +77,9 @@ static Score with_sources(Session *s, Score score, Range whole) {
 }
 
 Score validation_score(Session *s) {
-    return with_sources(s, score_sample(s, s->data.val, 1), s->data.val);
+    Score score = with_sources(s, score_sample(s, s->data.val, 1), s->data.val);
+    score.trained_on = s->data.leaks;
+    return score;
 }
 
 void evaluate(Session *s) {

@@ -7,17 +7,24 @@
 
 #define MAX_ENCODED_BYTES 1000000000  // of text whose ids are made at every start, and held in memory
 
-static void append(Data *data, DataFile file) {
+void data_append(Data *data, DataFile file) {
+    if (data->file_count == data->room) {
+        data->files = reallocate(data->files, data->room = 2 * data->room + 8, sizeof(DataFile));
+    }
     file.first = data->count;
     data->count += file.count;
     data->files[data->file_count++] = file;
 }
 
 Data data_open(const char *list) {
-    Paths paths = paths_expand(list);
-    Data data = {.files = allocate(paths.count, sizeof(DataFile))};
-    for (int i = 0; i < paths.count; i++) append(&data, data_file_open(paths.list[i]));
-    free(paths.list);
+    Data data = {0};
+    char *lines = format("%s", list);
+    for (char *rest = lines; rest;) {
+        DataFile file = data_file_open((Path){.path = format("%s", strsep(&rest, "\n"))});
+        data_file_read_header(&file);
+        data_append(&data, file);
+    }
+    free(lines);
     return data;
 }
 
@@ -27,50 +34,54 @@ void data_close(Data *data) {
     *data = (Data){0};
 }
 
-Data data_take(Data *data, const bool *chosen) {
-    Data all = *data, taken = {.files = allocate(all.file_count, sizeof(DataFile))};
-    data->file_count = 0;
+void data_append_part(Data *data, const DataFile *file, size_t from, size_t to) {
+    DataFile part = *file;
+    part.made = NULL;
+    part.skipped = from;
+    part.count = to - from;
+    if (from < to || file->length == 0) data_append(data, part);
+}
+
+Data data_borrow(const Data *data) {
+    Data parts = {0};
+    for (int i = 0; i < data->file_count; i++)
+        data_append_part(&parts, &data->files[i], 0, data->files[i].length);
+    return parts;
+}
+
+void data_free(Data *data) {
+    for (int i = 0; i < data->file_count; i++) free(data->files[i].made);
+    free(data->files);
+    *data = (Data){0};
+}
+
+static void recount(Data *data) {
     data->count = 0;
-    for (int i = 0; i < all.file_count; i++) append(chosen[i] ? &taken : data, all.files[i]);
-    return taken;
-}
-
-static void append_part(Data *data, DataFile file, size_t from, size_t to) {
-    file.skipped = from;
-    file.count = to - from;
-    if (file.count) append(data, file);
-}
-
-void data_cut_tenths(const Data *data, Data *kept, Data *tenths) {
-    *kept = *tenths = (Data){.vocab_size = data->vocab_size};
-    kept->files = allocate(data->file_count, sizeof(DataFile));
-    tenths->files = allocate(data->file_count, sizeof(DataFile));
-    for (const DataFile *f = data->files, *end = f; f < data->files + data->file_count;) {
-        size_t count = 0;
-        while (end < data->files + data->file_count && end->name.source == f->name.source) {
-            count += end++->count;
-        }
-        for (size_t to_keep = count * 9 / 10; f < end; f++) {
-            size_t cut = MIN(to_keep, f->count);
-            append_part(kept, *f, 0, cut);
-            append_part(tenths, *f, cut, f->count);
-            to_keep -= cut;
-        }
+    for (DataFile *f = data->files; f < data->files + data->file_count; f++) {
+        f->first = data->count;
+        data->count += f->count;
     }
 }
 
-void data_encode(Data *data, Tokenizer *tokenizer) {
+void data_normalize(Data *data) {
     if (data->count > MAX_ENCODED_BYTES) {
         fail(
             "%s: %s of text is over the %s that a trainer tokenises itself. Make shards with data/prepare.py",
             first_path(data), human_bytes(data->count).text, human_bytes(MAX_ENCODED_BYTES).text);
     }
-    data->count = 0;
-    for (DataFile *f = data->files; f < data->files + data->file_count; f++) {
-        data_file_encode(f, tokenizer);
-        f->first = data->count;
-        data->count += f->count;
-    }
+    for (int i = 0; i < data->file_count; i++) data_file_normalize(&data->files[i]);
+    recount(data);
+}
+
+void data_encode(Data *parts, Tokenizer *tokenizer, bool one_bos) {
+    for (int i = 0; i < parts->file_count; i++) data_file_encode(&parts->files[i], tokenizer, one_bos);
+    recount(parts);
+}
+
+size_t data_bytes(const Data *data) {
+    size_t bytes = 0;
+    for (int i = 0; i < data->file_count; i++) bytes += data->files[i].count * data->files[i].width;
+    return bytes;
 }
 
 char *data_paths(const Data *data) {
@@ -108,7 +119,7 @@ void data_read(const Data *data, size_t position, size_t count, int32_t *tokens)
         size_t index = f->skipped + position + i - f->first;
         if (id >= (uint32_t)data->vocab_size) {
             fail("%s: the token at position %zu (byte %zu) has id %u; expected one below --vocab-size %d",
-                 f->name.path, index, f->header + index * f->width, id, data->vocab_size);
+                 f->name.path, index, (size_t)(f->tokens - f->map) + index * f->width, id, data->vocab_size);
         }
         tokens[i] = (int32_t)id;
     }
@@ -118,7 +129,7 @@ uint64_t data_fingerprint(const Data *data) {
     enum { SAMPLES = 256, SAMPLE_LENGTH = 4096 };
     uint64_t fingerprint = hash(0, data->count);
     size_t length = MIN(SAMPLE_LENGTH, data->count);
-    for (size_t sample = 0; sample < SAMPLES; sample++) {
+    for (size_t sample = 0; sample < SAMPLES && length; sample++) {
         size_t first = (data->count - length) * sample / (SAMPLES - 1);
         const DataFile *f = file_at(data, first);
         for (size_t i = first; i < first + length; i++) {

@@ -1,11 +1,11 @@
-// Data files, joined into one stream of tokens.
+// Data files, or parts of them, joined into one stream of tokens.
 #pragma once
 
 #include "moe/files/data_file.h"
 
 typedef struct {
     DataFile *files;
-    int file_count;
+    int file_count, room;
     size_t count;    // tokens
     int vocab_size;  // ids are checked against it as they are read
 } Data;
@@ -21,14 +21,19 @@ static inline const char *first_path(const Data *data) {
     return data->files[0].name.path;
 }
 
-Data data_open(const char *list);  // as paths_expand takes it
+Data data_open(const char *list);  // exactly these files, one a line
 void data_close(Data *data);
-// Moves the files for which `chosen` is true out into a stream of their own.
-Data data_take(Data *data, const bool *chosen);
-// Cuts off the last tenth of each source. The two parts borrow the files, so free only their lists of them.
-void data_cut_tenths(const Data *data, Data *kept, Data *tenths);
-void data_encode(Data *data, Tokenizer *tokenizer);  // each text by itself
-char *data_paths(const Data *data);                  // absolute, one a line, to free
+void data_append(Data *data, DataFile file);
+
+// A stream of parts borrows their files, and ends with data_free.
+void data_append_part(Data *data, const DataFile *file, size_t from, size_t to);
+Data data_borrow(const Data *data);  // all of each
+void data_free(Data *data);
+
+void data_normalize(Data *data);
+void data_encode(Data *parts, Tokenizer *tokenizer, bool one_bos);  // each by itself
+char *data_paths(const Data *data);                                 // absolute, one a line, to free
+size_t data_bytes(const Data *data);
 
 void data_read(const Data *data, size_t position, size_t count, int32_t *tokens);
 // A hash of the data's size and of samples from it, which together cover a million tokens.

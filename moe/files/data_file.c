@@ -14,7 +14,7 @@
 // ----------------------------------------------------------------------------------------------------------
 // Formats
 
-enum { SHARD_HEADER = 1024, TEXT_PROBE = 8192, WIDTH_PROBE = 4096 };
+enum { SHARD_HEADER = 1024, WIDTH_PROBE = 4096 };
 
 // llm.c's two kinds of shard, which hold GPT-2's and Llama 3's tokens unless a tokenizer lies beside them.
 static const struct {
@@ -23,16 +23,9 @@ static const struct {
     int vocab_size;
 } shard_kinds[] = {{20240520, 1, 2, 50257}, {20240801, 7, 4, 128256}};
 
-static void describe_text(DataFile *f) {
-    const uint8_t *nul = f->size ? memchr(f->map, 0, MIN(f->size, TEXT_PROBE)) : NULL;
-    if (nul) {
-        fail(
-            "%s: is not plain text: found a NUL at byte %td, as in UTF-16, gzip or parquet. "
-            "Save it as UTF-8 or unpack it; a file of token ids must be named *.bin or *.npy",
-            f->name.path, nul - f->map);
-    }
-    f->width = 1;
-    f->vocab_size = 256;
+bool has_shard_header(const DataFile *f) {
+    int32_t magic = f->size >= 4 ? (int32_t)token_in(f->map, 4, 0) : 0;
+    return magic == shard_kinds[0].magic || magic == shard_kinds[1].magic;
 }
 
 static void describe_shard(DataFile *f) {
@@ -53,7 +46,7 @@ static void describe_shard(DataFile *f) {
             fail("%s: expected shard version %d at byte 4, found %d", f->name.path, shard_kinds[k].version,
                  header[1]);
         }
-        f->header = SHARD_HEADER;
+        f->tokens += SHARD_HEADER;
         f->width = shard_kinds[k].width;
         f->vocab_size = shard_kinds[k].vocab_size;
         return;
@@ -75,8 +68,7 @@ static void describe_npy(DataFile *f) {
     const char *path = f->name.path;
     size_t start = f->map[6] == 1 ? 10 : 12, length = 0;
     memcpy(&length, f->map + 8, start - 8);
-    f->header = start + length;
-    if (f->header > f->size) fail("%s: is truncated: its NumPy header ends past the file", path);
+    if (start + length > f->size) fail("%s: is truncated: its NumPy header ends past the file", path);
     char *header = format("%.*s", (int)MIN(length, SHARD_HEADER), f->map + start), *end = NULL;
     header[strcspn(header, "\n")] = 0;
     if (strstr(header, "'descr': '<u2'") || strstr(header, "'descr': '<i2'")) f->width = 2;
@@ -90,16 +82,19 @@ static void describe_npy(DataFile *f) {
             path, (int)strcspn(header, "}"), header);
     }
     free(header);
-    size_t found = f->size - f->header;
+    f->tokens += start + length;
+    size_t found = f->size - start - length;
     if (found % f->width || found / f->width != tokens) {
         fail("%s: the array is %s: expected %zu ids of %zu bytes, found %zu bytes", path,
              found / f->width < tokens ? "truncated" : "too long", tokens, f->width, found);
     }
 }
 
-static void describe(DataFile *f) {
+void data_file_read_header(DataFile *f) {
+    f->tokens = f->map;
     if (!is_shard(f->name.path)) {
-        describe_text(f);
+        f->width = 1;
+        f->vocab_size = 256;
     } else if (f->size >= 12 && memcmp(f->map, "\x93NUMPY", 6) == 0) {
         describe_npy(f);
     } else if (f->size == 0) {
@@ -109,14 +104,14 @@ static void describe(DataFile *f) {
     } else {
         describe_shard(f);
     }
-    f->count = (f->size - f->header) / f->width;
+    f->count = f->length = (f->size - (f->tokens - f->map)) / f->width;
 }
 
 // Two 16-bit ids side by side make a number below the vocabulary's size only if the second is 0 or 1. Real
 // text does not go on like that, but every 32-bit id does.
 void data_file_check_width(const DataFile *f, int vocab_size) {
     enum { LEAST_EVIDENCE = 8 };  // pairs that are not all zero
-    if (f->width != 2 || f->header > 0) return;
+    if (f->width != 2 || f->tokens != f->map) return;
     int evidence = 0;
     for (size_t i = 0; i + 1 < MIN(f->count, WIDTH_PROBE); i += 2) {
         uint32_t wide = data_file_token(f, i) | data_file_token(f, i + 1) << 16;
@@ -160,49 +155,57 @@ DataFile data_file_open(Path name) {
     }
     close(fd);
     f.identity = hash(status.st_dev, status.st_ino);
-    describe(&f);
     return f;
 }
 
 void data_file_close(DataFile *f) {
     being_read = NULL;
     if (f->map) munmap(f->map, f->size);
-    free(f->encoded);
+    free(f->made);
     free(f->name.path);
 }
 
 // ----------------------------------------------------------------------------------------------------------
 // Tokens
 
-// Like data/prepare.py, it leaves out a byte-order mark and takes a Windows line end for a line end.
-void data_file_encode(DataFile *f, Tokenizer *tokenizer) {
-    char *text = allocate(f->size, 1);
+void data_file_normalize(DataFile *f) {
+    uint8_t *text = f->made = allocate(f->size, 1);
     size_t size = 0;
     for (size_t i = f->size >= 3 && memcmp(f->map, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0; i < f->size; i++) {
-        if (f->map[i] != '\r' || i + 1 == f->size || f->map[i + 1] != '\n') text[size++] = (char)f->map[i];
+        if (f->map[i] != '\r' || i + 1 == f->size || f->map[i + 1] != '\n') text[size++] = f->map[i];
     }
-    Tokens tokens = size ? tokenizer_encode(tokenizer, text, size, f->name.path) : (Tokens){0};
-    free(text);
-    f->encoded = tokens.ids;
-    f->count = tokens.count;
-    f->width = sizeof *f->encoded;
+    f->tokens = text;
+    f->count = f->length = size;
 }
 
-uint32_t data_file_token(const DataFile *f, size_t index) {
+// A cut may fall inside a character, which then goes to the part before it.
+static size_t next_character(const DataFile *f, size_t at) {
+    while (at > 0 && at < f->length && f->tokens[at] >> 6 == 2) at++;
+    return at;
+}
+
+void data_file_encode(DataFile *f, Tokenizer *tokenizer, bool one_bos) {
+    size_t from = next_character(f, f->skipped), to = next_character(f, f->skipped + f->count);
+    char *name = from ? format("%s, from byte %zu", f->name.path, from) : format("%s", f->name.path);
+    Tokens tokens = {0};
+    if (from < to) tokens = tokenizer_encode(tokenizer, (const char *)f->tokens + from, to - from, name);
+    if (from < to && one_bos) bpe_drop_doubled(tokenizer->bpe, &tokens);
+    free(name);
+    f->tokens = f->made = tokens.ids;
+    f->count = f->length = tokens.count;
+    f->skipped = 0;
+    f->width = sizeof *tokens.ids;
+}
+
+const uint8_t *data_file_tokens(const DataFile *f) {
     being_read = f;
-    const uint8_t *tokens = f->encoded ? (const uint8_t *)f->encoded : f->map + f->header;
-    const uint8_t *bytes = tokens + (f->skipped + index) * f->width;
-    uint32_t id = bytes[0];
-    if (f->width == 2) memcpy(&id, bytes, 2);
-    if (f->width == 4) memcpy(&id, bytes, 4);
-    return id;
+    return f->tokens;
 }
 
-int compare_tokens(const DataFile *a, const DataFile *b) {
-    if (a->count != b->count) return a->count < b->count ? -1 : 1;
-    for (size_t i = 0; i < a->count && a->identity != b->identity; i++) {
-        uint32_t x = data_file_token(a, i), y = data_file_token(b, i);
-        if (x != y) return x < y ? -1 : 1;
-    }
-    return 0;
+void data_file_release(const DataFile *f, size_t index) {
+    const size_t block = 1 << 22;
+    size_t at = (uintptr_t)f->tokens - (uintptr_t)f->map + index * f->width;
+    size_t from = (MAX(at / block, 1) - 1) * block;
+    if (at <= f->size && from < f->size)
+        madvise(f->map + from, MIN(3 * block, f->size - from), MADV_DONTNEED);
 }

@@ -1,29 +1,49 @@
 // One data file, memory-mapped: text, or token ids in any of the usual shard formats.
 #pragma once
 
+#include <string.h>
+
 #include "moe/files/paths.h"
 #include "moe/files/tokenizer.h"
 
+// The whole file, or a part that borrows its tokens.
 typedef struct {
     Path name;
+    int number;         // among the files that were opened with it
     uint64_t identity;  // equal for two names of one file
     uint8_t *map;
-    size_t size;           // of the file
-    int32_t *encoded;      // a text's ids, if it has been through a tokenizer
-    size_t header, width;  // bytes before the tokens, and in each
-    size_t count;          // tokens
-    size_t skipped;        // tokens ahead of those, if this is only a part of the file
-    size_t first;          // their place in the stream that the file is part of
-    int vocab_size;        // what its format implies, or 0
+    size_t size;            // of the file
+    const uint8_t *tokens;  // in the map, or in `made`
+    void *made;             // to free, if the tokens are not the file's own bytes
+    size_t width, length;   // bytes in a token, and tokens in all
+    size_t skipped, count;  // tokens ahead of this part, and in it
+    size_t first;           // its place in the stream that it is part of
+    int vocab_size;         // what its format implies, or 0
 } DataFile;
 
 DataFile data_file_open(Path name);  // takes the name over
 void data_file_close(DataFile *f);
-
-// Makes a text's tokens the tokenizer's ids, in place of its bytes.
-void data_file_encode(DataFile *f, Tokenizer *tokenizer);
+void data_file_read_header(DataFile *f);  // finds its tokens, or refuses it
+bool has_shard_header(const DataFile *f);
 // Refuses bare ids that were plainly saved wider than the 16 bits at which they would be read.
 void data_file_check_width(const DataFile *f, int vocab_size);
 
-uint32_t data_file_token(const DataFile *f, size_t index);
-int compare_tokens(const DataFile *a, const DataFile *b);  // an order in which copies are neighbours
+// Like data/prepare.py, it leaves out a text's byte-order mark and takes a Windows line end for a line end.
+void data_file_normalize(DataFile *f);
+// Makes a part's tokens the tokenizer's ids, in place of its bytes.
+void data_file_encode(DataFile *f, Tokenizer *tokenizer, bool one_bos);
+
+const uint8_t *data_file_tokens(const DataFile *f);  // for token_in. It notes the file, in case reading fails
+// Gives back the pages around this token, so that a pass over a large file does not fill the memory.
+void data_file_release(const DataFile *f, size_t index);
+
+static inline uint32_t token_in(const uint8_t *tokens, size_t width, size_t index) {
+    uint32_t id = tokens[index * width];
+    if (width == 2) memcpy(&id, tokens + index * 2, 2);
+    if (width == 4) memcpy(&id, tokens + index * 4, 4);
+    return id;
+}
+
+static inline uint32_t data_file_token(const DataFile *f, size_t index) {  // of the part
+    return token_in(data_file_tokens(f), f->width, f->skipped + index);
+}

@@ -12,7 +12,6 @@
 
 #include "moe/base/text.h"
 #include "moe/base/util.h"
-#include "moe/files/split.h"
 
 enum { MAX_FILES = 30000 };  // each is memory-mapped, and Linux allows a process 65,530 maps
 
@@ -52,16 +51,34 @@ bool is_shard(const char *path) {
     return has_extension(path, "bin|npy");
 }
 
+char *tokenizer_beside(const char *shard) {
+    char *path = format("%.*stokenizer.safetensors", (int)(file_name(shard) - shard), shard);
+    if (access(path, F_OK) == 0) return path;
+    free(path);
+    return NULL;
+}
+
+int count_items(const char *list, char separator) {
+    int count = 1;
+    for (; list && *list; list++) count += *list == separator;
+    return count;
+}
+
 static int is_visible(const struct dirent *entry) {
     return entry->d_name[0] != '.';
 }
 
-static void add_tree(Paths *paths, const char *path) {  // NOLINT(misc-no-recursion): a folder holds folders
+// NOLINTNEXTLINE(misc-no-recursion): a folder holds folders
+static void add_tree(Paths *paths, const char *path, Path found) {
+    struct stat status;
     if (!is_folder(path)) {
+        // A checkout may hold a broken link or a socket.
+        if (found.folder && (stat(path, &status) != 0 || !S_ISREG(status.st_mode)) && !is_shard(path)) return;
         if (paths->count == MAX_FILES) {
             fail("%s: is over the limit of %d data files; join them", path, MAX_FILES);
         }
-        paths->list[paths->count++] = (Path){.path = format("%s", path)};
+        found.path = format("%s", path);
+        paths->list[paths->count++] = found;
         return;
     }
     struct dirent **entries = NULL;
@@ -69,7 +86,7 @@ static void add_tree(Paths *paths, const char *path) {  // NOLINT(misc-no-recurs
     if (count < 0) fail("%s: cannot list the folder: %s", path, strerror(errno));
     for (int i = 0; i < count; i++) {
         char *child = format("%s%s%s", path, path[strlen(path) - 1] == '/' ? "" : "/", entries[i]->d_name);
-        add_tree(paths, child);
+        add_tree(paths, child, found);
         free(child);
         free(entries[i]);
     }
@@ -78,24 +95,8 @@ static void add_tree(Paths *paths, const char *path) {  // NOLINT(misc-no-recurs
 
 static void add_path(Paths *paths, const char *path, int source) {
     int first = paths->count;
-    add_tree(paths, path);
-    int end = paths->count;
-    if (end == first) fail("%s: expected data files in this folder, found none", path);
-    bool has_shards = false;
-    for (int i = first; i < end; i++) has_shards |= is_shard(paths->list[i].path);
-    paths->count = first;
-    for (int i = first; i < end; i++) {
-        char *found = paths->list[i].path;
-        if (has_shards && !is_shard(found)) {
-            free(found);
-        } else {
-            paths->list[paths->count++] = (Path){.path = found, .source = source};
-        }
-    }
-    if (!split_by_name(paths->list + first, paths->count - first)) return;
-    for (Path *p = paths->list + first; p < paths->list + paths->count; p++) {
-        p->beside_validation = p->split != VAL_SPLIT;
-    }
+    add_tree(paths, path, (Path){.source = source, .folder = is_folder(path) ? first + 1 : 0});
+    if (paths->count == first) fail("%s: expected data files in this folder, found none", path);
 }
 
 Paths paths_expand(const char *list) {
@@ -114,7 +115,6 @@ Paths paths_expand(const char *list) {
         }
     }
     free(lines);
-    split_by_name(paths.list, paths.count);
     return paths;
 }
 

@@ -1,83 +1,71 @@
 #include "moe/files/split.h"
 
 #include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "moe/base/util.h"
+#include "moe/base/random.h"
+#include "moe/base/set.h"
 
 // train.py and test.c are programs, not parts of a data set.
 #define SOURCE_CODE "c|cc|cpp|cu|cuh|h|hpp|go|ipynb|java|jl|js|lua|py|r|rb|rs|sh|toml|ts|yaml|yml"
-
-// Sets of splits.
-enum { TRAINING = 1 << TRAIN_SPLIT, VALIDATION = 1 << VAL_SPLIT, HELD_OUT = VALIDATION | 1 << TEST_SPLIT };
-
-typedef struct {
-    Path *file;
-    char *absolute;
-    const char *names;  // the end of that path, from which the split is read
-} Entry;
 
 static const char *next_name(const char *names) {
     names += strcspn(names, "/");
     return names + (*names == '/');
 }
 
-// Of the first of `names`. Its last word that names a split decides.
-static Split split_of(const char *names, bool dev_counts) {
-    const char *end = names + strcspn(names, "/");
+// One name in a path, of a folder or a file.
+typedef struct {
+    Split split;          // by its last such word
+    bool needs_training;  // "dev" and "eval" have other meanings too
+    uint64_t folder;      // a hash of the path up to it
+    uint64_t rest;        // a hash of its other words, apart from extensions; 0 if there are none
+} Name;
+
+static Name read_name(const char *path, const char *at) {
+    Name name = {.folder = hash_bytes(0, path, at - path)};
+    const char *end = at + strcspn(at, "/");
+    if (!*end && has_extension(at, SOURCE_CODE)) return name;
+    uint64_t words = 0;
+    bool in_extension = false;
+    for (size_t length = 0; at < end; at += MAX(length, 1)) {
+        for (length = 0; isalpha((unsigned char)at[length]) || at[length] & 0x80;) length++;
+        Split split = is_one_of(at, length, "train|training")                  ? TRAIN_SPLIT
+                      : is_one_of(at, length, "val|valid|validation|dev|eval") ? VAL_SPLIT
+                      : is_one_of(at, length, "test|testing")                  ? TEST_SPLIT
+                                                                               : NO_SPLIT;
+        if (split) name = (Name){split, is_one_of(at, length, "dev|eval"), name.folder, words};
+        in_extension = !split && (in_extension || *at == '.');
+        if (!is_one_of(at, length, "set|data|of") && !split) words = hash_bytes(words, at, length);
+        if (!in_extension) name.rest = words;
+    }
+    return name;
+}
+
+// What is known of a folder's names, as members of a set.
+enum { HAS_TRAINING = TEST_SPLIT + 1, HAS_HELD_OUT };
+
+static uint64_t fact(Name name, int what) {
+    return hash(hash(name.folder, what), what < HAS_TRAINING ? name.rest : 0);
+}
+
+static bool holds_out(Name name, const Set *facts) {
+    if (name.split < VAL_SPLIT) return false;
+    if (name.needs_training && !set_has(facts, fact(name, HAS_TRAINING))) return false;
+    Split other = name.split == VAL_SPLIT ? TEST_SPLIT : VAL_SPLIT;
+    return !name.rest || set_has(facts, fact(name, TRAIN_SPLIT)) || set_has(facts, fact(name, other));
+}
+
+// The outermost name decides. But a training folder with nothing held out beside it may be split inside.
+static Split split_of(const char *path, size_t shared, const Set *facts) {
     Split split = NO_SPLIT;
-    if (!*end && has_extension(names, SOURCE_CODE)) return split;
-    for (size_t length = 0; names < end; names += MAX(length, 1)) {
-        for (length = 0; isalpha((unsigned char)names[length]);) length++;
-        if (is_one_of(names, length, "train|training")) split = TRAIN_SPLIT;
-        if (is_one_of(names, length, "val|valid|validation")) split = VAL_SPLIT;
-        if (is_one_of(names, length, "dev") && (dev_counts || !*end)) split = VAL_SPLIT;
-        if (is_one_of(names, length, "test|testing")) split = TEST_SPLIT;
+    for (const char *at = path + shared; *at; at = next_name(at)) {
+        Name name = read_name(path, at);
+        if (holds_out(name, facts)) return name.split;
+        if (name.split == TRAIN_SPLIT) split = TRAIN_SPLIT;
+        if (name.split == TRAIN_SPLIT && set_has(facts, fact(name, HAS_HELD_OUT))) break;
     }
     return split;
-}
-
-// A text can be called "validation" or "test" for many reasons, so its words need other signs of a split.
-static bool words_count(const Entry *entries, int count) {
-    for (const Entry *e = entries; e < entries + count; e++) {
-        for (const char *name = e->names; *name; name = next_name(name)) {
-            Split split = split_of(name, false);
-            bool is_text = !*next_name(name) && !is_shard(name);
-            if (split == TRAIN_SPLIT || (split == VAL_SPLIT && !is_text)) return true;
-        }
-    }
-    return false;
-}
-
-// The entries are what one folder holds, in order. Their names in it start `at` that many characters.
-// NOLINTNEXTLINE(misc-no-recursion): a folder holds folders
-static void split_folder(const Entry *entries, int count, size_t at, bool words, Split outer) {
-    int here = 0;
-    for (int i = 0; i < count; i++) here |= 1 << split_of(entries[i].names + at, false);
-    bool has_training = here & TRAINING;
-    for (int i = 0; i < count; i++) here |= 1 << split_of(entries[i].names + at, has_training);
-    bool side_by_side = has_training && here & HELD_OUT;
-
-    for (int first = 0, end = 0; first < count; first = end) {
-        const char *name = entries[first].names + at;
-        size_t length = strcspn(name, "/");
-        bool folder = name[length] == '/';
-        while (end < count && strncmp(entries[end].names + at, name, length + 1) == 0) end++;
-
-        bool counts = words || (folder && is_one_of(name, length, "test"));
-        Split split = counts && (!outer || side_by_side) ? split_of(name, has_training) : outer;
-        // A training folder with nothing held out beside it, such as training_data/, may have a split inside.
-        if (folder && (!split || (split == TRAIN_SPLIT && !side_by_side))) {
-            split_folder(entries + first, end - first, at + length + 1, words, split);
-        } else {
-            for (int i = first; i < end; i++) entries[i].file->split = split;
-        }
-    }
-}
-
-static int by_names(const void *a, const void *b) {
-    return strcmp(((const Entry *)a)->names, ((const Entry *)b)->names);
 }
 
 // Without "." and "..". Links are not followed: a link's name is the one that the user chose.
@@ -98,32 +86,37 @@ static char *plain_path(const char *path) {
     return plain;
 }
 
-bool split_by_name(Path *files, int count) {
-    Entry *entries = allocate(count, sizeof(Entry));
-    size_t shared = SIZE_MAX;  // the length of the deepest folder that holds them all
+bool split_by_name(DataFile *files, int count) {
+    char **paths = (char **)allocate(count, sizeof(char *));
+    size_t shared = SIZE_MAX, names = 0;  // the length of the deepest folder that holds them all
     for (int i = 0; i < count; i++) {
-        const char *path = entries[i].absolute = plain_path(files[i].path);
+        const char *path = paths[i] = plain_path(files[i].name.path);
         size_t length = 0;
-        for (size_t c = 0; c < shared && path[c] && path[c] == entries->absolute[c]; c++) {
+        for (size_t c = 0; c < shared && path[c] && path[c] == paths[0][c]; c++) {
             if (path[c] == '/') length = c + 1;
         }
         shared = length;
+        names += count_items(path, '/');
     }
-    for (int i = 0; i < count; i++) {
-        entries[i].file = &files[i];
-        entries[i].names = entries[i].absolute + shared;
-    }
-    int found = 0;
-    do {  // names that hold out every file alike, as test_a/ and test_b/ do, tell nothing apart
-        qsort(entries, count, sizeof(Entry), by_names);
-        split_folder(entries, count, 0, words_count(entries, count), NO_SPLIT);
-        found = 0;
-        for (Entry *e = entries; e < entries + count; e++) {
-            found |= 1 << e->file->split;
-            e->names = next_name(e->names);
+    Set facts = set_with_room(2 * names);
+    for (int pass = 0; pass < 2; pass++) {  // whether a name holds files out depends on those beside it
+        for (int i = 0; i < count; i++) {
+            for (const char *at = paths[i] + shared; *at; at = next_name(at)) {
+                Name name = read_name(paths[i], at);
+                set_add(&facts, fact(name, name.split));
+                if (name.split == TRAIN_SPLIT) set_add(&facts, fact(name, HAS_TRAINING));
+                if (holds_out(name, &facts)) set_add(&facts, fact(name, HAS_HELD_OUT));
+            }
         }
-    } while (found == VALIDATION || found == 1 << TEST_SPLIT);
-    for (int i = 0; i < count; i++) free(entries[i].absolute);
-    free(entries);
-    return found & VALIDATION;
+    }
+    int found[TEST_SPLIT + 1] = {0};
+    for (int i = 0; i < count; i++) found[files[i].name.split = split_of(paths[i], shared, &facts)]++;
+    bool all_alike = MAX(found[VAL_SPLIT], found[TEST_SPLIT]) == count;  // which tells nothing apart
+    for (int i = 0; i < count; i++) {
+        if (all_alike) files[i].name.split = NO_SPLIT;
+        free(paths[i]);
+    }
+    free((void *)paths);
+    set_free(&facts);
+    return found[VAL_SPLIT] && !all_alike;
 }

@@ -177,10 +177,6 @@ static Ramp read_ramp(const TensorFile *file, int step) {
     return ramp;
 }
 
-static char *copy_metadata(const TensorFile *file, const char *key) {
-    return tensors_metadata(file, key) ? format("%s", tensors_metadata(file, key)) : NULL;
-}
-
 static Shape shares_shape(const Options *o) {
     return (Shape){2, {o->layers, o->experts}};
 }
@@ -197,23 +193,19 @@ static double *read_shares(const TensorFile *file, const Options *o) {
 }
 
 static Position read_position(const TensorFile *file, const Options *stored) {
-    const char *split = tensors_metadata(file, "split");
     Position p = {
         .step = checkpoint_step(file),
         .tokens = metadata_number(file, "tokens", INT64_MAX),
-        .data.fingerprint = metadata_number(file, "data_fingerprint", UINT64_MAX),
-        .data.val_fingerprint = metadata_number(file, "val_data_fingerprint", UINT64_MAX),
-        .data.split_by_name = split && strcmp(split, "names") == 0,
-        .data.source_files = copy_metadata(file, "source_files"),
-        .data.val_sources = copy_metadata(file, "val_sources"),
-        .data.val_source_files = copy_metadata(file, "val_source_files"),
+        .data = data_record_read(file),
     };
+    p.data.fingerprint = metadata_number(file, "data_fingerprint", UINT64_MAX);
+    p.data.val_fingerprint = metadata_number(file, "val_data_fingerprint", UINT64_MAX);
     p.ramp = read_ramp(file, p.step);
     p.drawn.batches = metadata_number(file, "data_offset", INT64_MAX) + p.step;
     p.drawn.windows = tensors_metadata(file, "windows_drawn")
                           ? metadata_number(file, "windows_drawn", INT64_MAX)
                           : p.drawn.batches * stored->micro_batches * stored->batch;
-    p.order = window_order(stored, p.data.fingerprint);
+    p.order = window_order(stored, training_hash(&p.data));
     return p;
 }
 
@@ -239,10 +231,9 @@ void checkpoint_open(Session *s, const char *path) {
     note_rate(o, &stored);
     if (o->steps != stored.steps) saved.ramp = ramp_between(&stored, o, saved.ramp, saved.step);
     options_free(&stored);
-    if (!o->resume) {  // which takes only the place in the data
-        s->position = (Position){.drawn = saved.drawn, .order = saved.order};
+    if (!o->resume) {  // which takes only what it has seen of the data
+        s->position = (Position){.drawn = saved.drawn, .order = saved.order, .data = saved.data};
         if (o->command == DUMP) s->position.shares = read_shares(file, o);
-        data_record_free(&saved.data);
         return;
     }
     s->position = saved;
@@ -291,10 +282,6 @@ bool checkpoint_load(Session *s, int index) {
 // ----------------------------------------------------------------------------------------------------------
 // Writing
 
-static void add_text(TensorFile *file, const char *key, const char *text) {
-    if (text && is_utf8(text)) tensors_add_metadata(file, key, text);
-}
-
 void add_options_metadata(TensorFile *file, const Options *o) {
     Options stored = *o;
     stored.grad_accum = o->micro_batches;  // so that a run keeps its batch on another number of ranks
@@ -304,7 +291,7 @@ void add_options_metadata(TensorFile *file, const Options *o) {
     for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
         if (spec->storage == UNSTORED) continue;
         char *text = option_text(&stored, spec->name);
-        add_text(file, spec->name, text);
+        if (text && is_utf8(text)) tensors_add_metadata(file, spec->name, text);
         if (text && option_changes_output(spec->name)) fprintf(output_options, ",%s", spec->name);
         free(text);
     }
@@ -320,7 +307,8 @@ static void add_number(TensorFile *file, const char *key, uint64_t number) {
 }
 
 // Writes all but the parameters and their moments, which come first among its tensors.
-static TensorFile begin_checkpoint(const Session *s, Contents contents, const char *path) {
+static TensorFile begin_checkpoint(const Session *s, Contents contents, const char *path,
+                                   const Metadata *more) {
     static const char *const tokenizer_kinds[] = {"none", "bytes", "table"};
     const Position *position = &s->position;
     TensorFile file = {0};
@@ -332,10 +320,7 @@ static TensorFile begin_checkpoint(const Session *s, Contents contents, const ch
     add_number(&file, "windows_drawn", position->drawn.windows);
     add_number(&file, "data_fingerprint", position->data.fingerprint);
     if (s->o.val_data) add_number(&file, "val_data_fingerprint", position->data.val_fingerprint);
-    if (position->data.split_by_name) tensors_add_metadata(&file, "split", "names");
-    add_text(&file, "source_files", position->data.source_files);
-    add_text(&file, "val_sources", position->data.val_sources);
-    add_text(&file, "val_source_files", position->data.val_source_files);
+    data_record_write(&file, position->data);
     tensors_add_metadata(&file, "tokenizer", tokenizer_kinds[s->tokenizer.kind]);
     if (s->o.full_warmup) add_number(&file, "full_warmup", s->o.full_warmup);
     if (position->ramp.step) {
@@ -345,6 +330,7 @@ static TensorFile begin_checkpoint(const Session *s, Contents contents, const ch
         tensors_add_metadata(&file, "ramp_share", share);
     }
     add_options_metadata(&file, &s->o);
+    for (; more && more->key; more++) tensors_add_metadata(&file, more->key, more->value);
 
     for (int part = 0; part < (int)COUNT_OF(parts); part++) {
         for (const Param *p = s->params.list; p < s->params.list + s->params.count; p++) {
@@ -360,8 +346,9 @@ static TensorFile begin_checkpoint(const Session *s, Contents contents, const ch
     return file;
 }
 
-TensorFile checkpoint_write(const Session *s, Contents contents, const char *path, bool *finite) {
-    TensorFile file = is_lead() ? begin_checkpoint(s, contents, path) : (TensorFile){0};
+TensorFile checkpoint_write(const Session *s, Contents contents, const char *path, const Metadata *more,
+                            bool *finite) {
+    TensorFile file = is_lead() ? begin_checkpoint(s, contents, path, more) : (TensorFile){0};
     uint64_t fingerprint = 0;  // to compare with the other ranks'
     for (int part = 0, written = 0; part < (int)COUNT_OF(parts); part++) {
         for (int i = 0; i < s->params.count; i++) {

@@ -18,7 +18,9 @@ typedef enum { WEIGHTS_ONLY, WITH_OPTIMIZER } Contents;
 
 // The file takes the place of the one at `path` on tensors_commit. `finite` says whether it deserves to.
 // All ranks call it. Only the lead needs the path, and the others get an empty file.
-TensorFile checkpoint_write(const Session *s, Contents contents, const char *path, bool *finite);
+// `more` is NULL, or metadata up to an empty key.
+TensorFile checkpoint_write(const Session *s, Contents contents, const char *path, const Metadata *more,
+                            bool *finite);
 size_t checkpoint_bytes(const Session *s, Contents contents);  // about, past step 0
 
 void add_options_metadata(TensorFile *file, const Options *o);

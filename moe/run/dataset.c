@@ -1,249 +1,297 @@
 #include "moe/run/dataset.h"
 
-#include <stdlib.h>
+#include <unistd.h>
 
-#include "moe/base/text.h"
-#include "moe/base/util.h"
+#include "moe/base/set.h"
+#include "moe/files/overlap.h"
+#include "moe/run/sides.h"
 #include "moe/run/vocabulary.h"
 
 #define WAY_ROUND "To split it otherwise, rename such files and folders, or leave them out of --data"
 
-enum { LEAST_COPY = 100 };  // tokens. A shorter text recurs by chance
-
 // ----------------------------------------------------------------------------------------------------------
-// Choosing the files
+// The files
 
-// Closes the marked files, frees the marks, and returns how many there were.
-static int leave_out(Data *data, bool *marked) {
-    Data taken = data_take(data, marked);
-    int count = taken.file_count;
-    data_close(&taken);
-    free(marked);
-    return count;
-}
-
-static int leave_out_repeats(Data *data) {
-    bool *repeat = allocate(data->file_count, sizeof(bool));
-    size_t slots = 2 * (size_t)data->file_count;
-    uint64_t *seen = allocate(slots, sizeof(uint64_t));  // a hash set, with linear probing
-    for (int i = 0; i < data->file_count; i++) {
-        uint64_t identity = data->files[i].identity;
-        size_t slot = identity % slots;
-        while (seen[slot] && seen[slot] != identity) slot = (slot + 1) % slots;
-        repeat[i] = seen[slot] == identity;
-        seen[slot] = identity;
-    }
-    free(seen);
-    return leave_out(data, repeat);
-}
-
-static Data take_split(Data *data, Split split) {
-    bool *marked = allocate(data->file_count, sizeof(bool));
-    for (int i = 0; i < data->file_count; i++) marked[i] = data->files[i].name.split == split;
-    Data taken = data_take(data, marked);
-    free(marked);
-    return taken;
-}
-
-// For `eval` and --val-data, a folder with validation files stands for just those.
-static int keep_validation_files(Data *data) {
-    bool *other = allocate(data->file_count, sizeof(bool));
-    for (int i = 0; i < data->file_count; i++) other[i] = data->files[i].name.beside_validation;
-    return leave_out(data, other);
-}
-
-static int by_tokens(const void *a, const void *b) {
-    return compare_tokens(*(const DataFile *const *)a, *(const DataFile *const *)b);
-}
-
-// Marks the files of `data` that have the tokens of a file in `held`. If the two are one, as when last tenths
-// are held out, any file might be: then the last of each set of copies stays.
-static bool *mark_copies(const Data *data, const Data *held) {
-    bool *copy = allocate(data->file_count, sizeof(bool));
-    const DataFile **sorted = (const DataFile **)allocate(held->file_count, sizeof(DataFile *));
-    for (int i = 0; i < held->file_count; i++) sorted[i] = &held->files[i];
-    qsort((void *)sorted, held->file_count, sizeof(DataFile *), by_tokens);
-    bool *seen = allocate(held->file_count, sizeof(bool));
-    for (int i = data->file_count - 1; i >= 0; i--) {
-        const DataFile *f = &data->files[i];
-        if (f->count < (data == held ? LEAST_COPY : 1)) continue;
-        // Equal keys take the same way through a binary search, so copies all find the same one.
-        const DataFile **same = (const DataFile **)bsearch((const void *)&f, (const void *)sorted,
-                                                           held->file_count, sizeof(DataFile *), by_tokens);
-        if (!same) continue;
-        copy[i] = data != held || seen[same - sorted];
-        seen[same - sorted] = true;
-    }
-    free(seen);
-    free((void *)sorted);
-    return copy;
-}
-
-// Neither these files nor their copies are trained on.
-static void set_aside(Dataset *d, Data unused) {
-    d->copies += leave_out(&d->stream, mark_copies(&d->stream, &unused));
-    d->other_splits += unused.file_count;
-    data_close(&unused);
-}
-
-// The held-out data is new, and comes from these paths.
-static void record_val_sources(DataRecord *record, const char *paths) {
-    free(record->val_sources);
-    record->val_sources = are_scored_apart(paths) ? format("%s", paths) : NULL;
-}
-
-// --val-data beats the files that are named for validation, but those are never trained on.
-static void choose_files(Dataset *d, Options *o, DataRecord *record) {
-    if (!is_recorded(o, "data")) {
-        Data val = take_split(&d->stream, VAL_SPLIT);
-        set_aside(d, take_split(&d->stream, TEST_SPLIT));
-        if (val.file_count && (!o->val_data || (record->split_by_name && is_recorded(o, "val-data")))) {
-            d->val_stream = val;
-            record->split_by_name = true;
-            record_val_sources(record, o->data);
-            record->val_fingerprint = 0;  // naming the data again names these too
+// Deals the files at these paths into one list for each split, and closes those whose list is NULL. With no
+// lists for the other splits, a folder that has validation files stands for just those.
+static void find_files(Dataset *d, const Options *o, const char *paths, Data *rest, Data *val, Data *test) {
+    Data found = data_find(paths, is_given(o, "vocab-size") || o->vocab_size != 256, &d->skipped);
+    Set seen = set_with_room(found.file_count);
+    for (DataFile *f = found.files; f < found.files + found.file_count; f++) {
+        Data *list = !test                         ? rest
+                     : f->name.split == VAL_SPLIT  ? val
+                     : f->name.split == TEST_SPLIT ? test
+                                                   : rest;
+        if (!test && f->name.beside_validation && o->command != INSPECT) {
+            d->other_splits += o->command == EVAL;
+        } else if (!set_add(&seen, f->identity + (list != rest) + (list == test))) {
+            d->repeats++;
         } else {
-            set_aside(d, val);
+            data_append(list, *f);
+            continue;
         }
-        if (!d->stream.file_count) {
-            fail(
-                "nothing is left to train on: each file in --data is named for validation or testing, or is "
-                "a copy of one. " WAY_ROUND);
-        }
-        d->repeats = leave_out_repeats(&d->stream) + leave_out_repeats(&d->val_stream);
+        data_file_close(f);
     }
-    if (!o->val_data || d->val_stream.files) return;
-    d->val_stream = data_open(o->val_data);
-    if (is_recorded(o, "val-data")) {
-        restore_sources(&d->val_stream, record->val_source_files);
-        return;
-    }
-    record_val_sources(record, o->val_data);
-    keep_validation_files(&d->val_stream);
-    d->repeats += leave_out_repeats(&d->val_stream);
-    record->split_by_name = false;
+    set_free(&seen);
+    free(found.files);
 }
 
-// Copies stay if nothing else would, as in `--data a.txt --val-data a.txt`, or if the run began with them.
-static void leave_out_copies(Dataset *d, const Options *o) {
-    bool *copy = mark_copies(&d->stream, &d->val_stream), others = false;
-    for (int i = 0; i < d->stream.file_count; i++) {
-        if (copy[i]) d->leak = d->stream.files[i].name.path;
-        others |= !copy[i] && d->stream.files[i].count > 0;
-    }
-    if (others && files_are_new(o)) {
-        d->copies += leave_out(&d->stream, copy);
-        d->leak = NULL;
+// The files that are still where a checkpoint says. Empty if any is not.
+static Data open_if_present(const char *paths) {
+    char *lines = format("%s", paths);
+    bool present = true;
+    for (char *rest = lines; rest;) present &= access(strsep(&rest, "\n"), R_OK) == 0;
+    free(lines);
+    return present ? data_open(paths) : (Data){0};
+}
+
+// --val-data beats the files that are named for validation, which are then set aside as test files are.
+// Returns whether the validation files are those named.
+static bool open_files(Dataset *d, Options *o, const DataRecord *record) {
+    bool names_count = !o->val_data || (record->split && is_recorded(o, "val-data"));
+    if (is_recorded(o, "data")) {
+        d->files = data_open(o->data);
+        restore_sources(&d->files, record->source_files);
     } else {
-        free(copy);
+        find_files(d, o, o->data, &d->files, names_count ? &d->val_files : &d->test_files, &d->test_files);
+        d->other_splits = d->test_files.file_count;
     }
+    if (!d->files.file_count) {
+        fail(
+            "nothing is left to train on: each file in --data is named for validation or "
+            "testing. " WAY_ROUND);
+    }
+    for (int i = 0; i < d->files.file_count; i++) d->files.files[i].number = i;
+    if (d->val_files.file_count) return true;
+    if (is_given(o, "val-data")) find_files(d, o, o->val_data, &d->val_files, NULL, NULL);
+    if (is_recorded(o, "val-data")) {
+        d->val_files = data_open(o->val_data);
+        restore_sources(&d->val_files, record->val_source_files);
+    }
+    return false;
 }
 
 // ----------------------------------------------------------------------------------------------------------
-// Sources
+// The two sides
 
-// A resumed run keeps its sources while its files are the same, however they are named now. Were the cuts to
-// move, it would validate on what it has trained on.
-static bool keep_sources(Data *data, const Options *o, const DataRecord *record) {
-    bool same = is_recorded(o, "data") || (o->resume && record->fingerprint == data_fingerprint(data));
-    if (same) restore_sources(data, record->source_files);
-    return same;
-}
-
-static void open_sources(Dataset *d, const Options *o, DataRecord *record, bool goes_on) {
-    if (!goes_on) {
-        free(record->source_files);
-        record->source_files = count_source_files(&d->stream, count_items(o->data, '\n'));
-        if (!d->val_stream.files) record_val_sources(record, o->data);
+// The validation text is the validation files and these parts, in order of source.
+static void join_validation(Dataset *d, const Data *val_files, Data *parts) {
+    const DataFile *a = val_files->files, *b = parts->files;
+    for (int i = 0, k = 0; i < val_files->file_count || k < parts->file_count;) {
+        bool file_first =
+            k == parts->file_count || (i < val_files->file_count && a[i].name.source <= b[k].name.source);
+        data_append(&d->val_stream, file_first ? a[i++] : b[k++]);
     }
-    d->mix = mix_open(o, d->train.data, count_items(record->source_files, ','));
-    d->scored = scored_sources(d->val.data, record->val_sources);
-    free(record->val_source_files);
-    bool has_files = d->scored.count && d->val_stream.files;
-    record->val_source_files = has_files ? count_source_files(&d->val_stream, d->scored.count) : NULL;
+    d->set_aside = d->whole.count - d->stream.count - parts->count;
+    free(val_files->files);
+    free(parts->files);
 }
 
-void data_record_free(DataRecord *record) {
-    free(record->source_files);
-    free(record->val_sources);
-    free(record->val_source_files);
+static void require_unchanged(const Data *files, bool same, const char *option) {
+    if (same) return;
+    fail("%s%s: the data has changed since the checkpoint. To go on with it anyway, name it with --%s",
+         first_path(files), files->file_count > 1 ? " and the rest" : "", option);
+}
+
+// Whether these are the files of the record. One that lists no parts has the fingerprint of their encoding.
+static bool are_recorded(Data *files, uint64_t fingerprint, const DataRecord *record, Tokenizer *encoder) {
+    if (encoder && !record->train_parts) data_encode(files, encoder, false);
+    return !fingerprint || fingerprint == data_fingerprint(files);
+}
+
+static void restore_training(Dataset *d, const DataRecord *record, Data *val_parts) {
+    restore_sources(&d->whole, record->source_files);
+    if (record->train_parts) {
+        d->stream = restore_parts(&d->whole, record->train_parts);
+        *val_parts = restore_parts(&d->whole, record->val_parts);
+    } else if (record->val_data) {
+        d->stream = data_borrow(&d->whole);
+    } else {
+        hold_out_source_ends(&d->whole, &d->stream, val_parts);
+    }
+}
+
+// A resumed run keeps its parts and its sources while its files are the same, however they are named now.
+static bool restore_sides(Dataset *d, const Options *o, Tokenizer *encoder, const DataRecord *record,
+                          bool by_name) {
+    Data val_files = data_borrow(&d->val_files), val_parts = {0};
+    bool same = are_recorded(&d->whole, record->fingerprint, record, encoder);
+    bool same_val = are_recorded(&val_files, record->val_fingerprint, record, encoder);
+    if (is_recorded(o, "data")) require_unchanged(&d->files, same, "data");
+    if (is_recorded(o, "val-data") && !by_name) require_unchanged(&d->val_files, same_val, "val-data");
+    same &= !record->train_parts || d->files.file_count == count_items(record->data, '\n');
+    if (!same || !same_val || !record->val_data != !val_files.file_count) {
+        data_free(&val_files);
+        data_free(&d->whole);
+        d->whole = data_borrow(&d->files);
+        return false;
+    }
+    restore_training(d, record, &val_parts);
+    restore_sources(&val_files, record->val_source_files);
+    join_validation(d, &val_files, &val_parts);
+    d->needs_encoding &= record->train_parts != NULL;
+    return true;
+}
+
+// Without validation files, all the files give text. With them, a source still does if --mix weights it and
+// it has none of its own, and all do if those files are too few to measure by, as a checkout's fixtures are.
+static void choose_sides(Dataset *d, const Options *o, bool by_name, Data *val_parts) {
+    const Data *all = &d->whole, *val = &d->val_files;
+    bool too_few = val->count < LARGE_FILE && val->count * 1000 < all->count;
+    for (const DataFile *f = all->files, *end = f; f < all->files + all->file_count; f = end) {
+        while (end < all->files + all->file_count && (!o->mix || end->name.source == f->name.source)) end++;
+        if (!val->files || (by_name && (too_few || (o->mix && !source_range(val, f->name.source).count)))) {
+            hold_out(f, (int)(end - f), &d->stream, val_parts);
+        } else {
+            for (; f < end; f++) data_append_part(&d->stream, f, 0, f->count);
+        }
+    }
+}
+
+// Cuts out of the training text whatever is also held out, unless next to nothing would be left.
+static void cut_training(Dataset *d, const Options *o, const Spellings *spellings, const Data *val_parts) {
+    Data held_out = {0};
+    const Data *lists[] = {val_parts, &d->val_files, &d->test_files};
+    for (size_t k = 0; k < COUNT_OF(lists); k++) {
+        for (int i = 0; i < lists[k]->file_count; i++) data_append(&held_out, lists[k]->files[i]);
+    }
+    Data kept = cut_overlap(spellings, &d->stream, &held_out);
+    free(held_out.files);
+    d->cannot_cut =
+        kept.count < d->stream.count && kept.count <= MAX(d->stream.count / 100, (size_t)o->seq_len);
+    data_free(d->cannot_cut ? &kept : &d->stream);
+    if (!d->cannot_cut) d->stream = kept;
+}
+
+// ----------------------------------------------------------------------------------------------------------
+// The record
+
+// A checkpoint with no sample of its training text has only the paths to that.
+static void recall_past(Dataset *d, Tokenizer *tokenizer, const Spellings *spellings, DataRecord *record) {
+    Dataset past = {.files = open_if_present(record->data)};
+    Data val_parts = {0};
+    bool was_encoded = past.files.files && past.files.files->width == 1 && tokenizer->kind == TABLE_TOKENIZER;
+    if (was_encoded) data_normalize(&past.files);
+    past.whole = data_borrow(&past.files);
+    d->past_is_unknown = !past.files.files || !are_recorded(&past.whole, record->fingerprint, record,
+                                                            was_encoded ? tokenizer : NULL);
+    if (!d->past_is_unknown) restore_training(&past, record, &val_parts);
+    sample_add(&record->trained_on, spellings, &past.stream);
+    data_free(&val_parts);
+    dataset_close(&past);
+}
+
+static void record_sides(const Dataset *d, const Options *o, DataRecord *r, bool by_name,
+                         const Data *val_parts) {
+    const char *val_paths = by_name || !o->val_data ? o->data : o->val_data;
+    if (!is_recorded(o, "data")) {
+        replace_text(&r->source_files, count_source_files(&d->files, count_items(o->data, '\n')));
+    }
+    if (by_name || !is_recorded(o, "val-data")) {
+        replace_text(&r->split, by_name ? format("names") : NULL);
+        replace_text(&r->val_sources, are_scored_apart(val_paths) ? format("%s", val_paths) : NULL);
+        replace_text(
+            &r->val_source_files,
+            d->val_files.files ? count_source_files(&d->val_files, count_items(val_paths, '\n')) : NULL);
+    }
+    replace_text(&r->train_parts, list_parts(&d->stream));
+    replace_text(&r->val_parts, list_parts(val_parts));
+    replace_text(&r->held_out, d->cannot_cut ? format("false") : NULL);
+    r->fingerprint = data_fingerprint(&d->files);
+    r->val_fingerprint = d->val_files.files ? data_fingerprint(&d->val_files) : 0;
+}
+
+// Adds the training text to the sample of all that these weights have seen, and looks for that in the
+// validation text. This finds what no cut can undo: text that an earlier run trained on.
+static void check_held_out(Dataset *d, const Options *o, const Spellings *spellings, DataRecord *record) {
+    enum { MOST_READ = 250000000 };  // bytes of validation text, where the data is too large for the cut
+    Mix mix = read_weights(o->mix);
+    Data trained = {0};
+    for (const DataFile *f = d->stream.files; f < d->stream.files + d->stream.file_count; f++) {
+        if (f->name.source >= mix.count || mix.sources[f->name.source].share > 0) data_append(&trained, *f);
+    }
+    sample_add(&record->trained_on, spellings, &trained);
+    size_t thinning = d->is_too_large ? 1 + data_bytes(&d->val_stream) / MOST_READ : 1;
+    d->share_seen = sample_share_in(record->trained_on, spellings, &d->val_stream, thinning);
+    if (d->share_seen > 0) replace_text(&record->held_out, format("false"));
+    d->leaks = record->held_out;
+    free(trained.files);
+    free(mix.sources);
+}
+
+static void split_anew(Dataset *d, Options *o, const Spellings *spellings, DataRecord *record, bool by_name) {
+    Data val_files = data_borrow(&d->val_files), val_parts = {0};
+    if (is_recorded(o, "mix") && !is_recorded(o, "data") && record->data) {
+        Data before = open_if_present(record->data);
+        restore_sources(&before, record->source_files);
+        replace_text(&o->mix, mix_follow_paths(o->mix, &before, &d->files));
+        data_close(&before);
+    }
+    if (is_recorded(o, "data") && record->train_parts) {  // only --val-data is new, and the old cuts stay
+        d->stream = restore_parts(&d->whole, record->train_parts);
+    } else {
+        choose_sides(d, o, by_name, &val_parts);
+    }
+    if (!d->is_too_large) cut_training(d, o, spellings, &val_parts);
+    record_sides(d, o, record, by_name, &val_parts);
+    join_validation(d, &val_files, &val_parts);
 }
 
 // ----------------------------------------------------------------------------------------------------------
 // Opening
 
-static void require_unchanged(const Data *data, const Options *o, const char *option, uint64_t fingerprint) {
-    if (!is_recorded(o, option) || !fingerprint || fingerprint == data_fingerprint(data)) return;
-    fail("%s%s: the data has changed since the checkpoint. To go on with it anyway, name it with --%s",
-         first_path(data), data->file_count > 1 ? " and the rest" : "", option);
-}
-
-// The paths become absolute, so that a run resumes from any folder.
-static void record_stream(const Data *data, char **paths, uint64_t *fingerprint) {
-    if (!data->files) return;
-    *fingerprint = data_fingerprint(data);
-    free(*paths);
-    *paths = data_paths(data);
-}
-
-static Range whole(const Data *data) {
-    return (Range){data, 0, data->count};
-}
-
-static void hold_out_files(Dataset *d, const Options *o, const DataRecord *record) {
-    leave_out_copies(d, o);
-    const char *why = record->split_by_name ? "Names such as train and validation split this data, and each "
-                                              "part needs --seq-len + 1. " WAY_ROUND
-                                            : "A window takes --seq-len + 1";
-    data_require(&d->stream, (size_t)o->seq_len + 1, why);
-    data_require(&d->val_stream, (size_t)o->seq_len + 1, why);
-    d->train = whole(&d->stream);
-    d->val = whole(&d->val_stream);
-}
-
-static void hold_out_tenths(Dataset *d, const Options *o) {
-    const char *why = d->other_splits || d->copies
-                          ? "That is without copies, and without files named for testing. " WAY_ROUND
-                          : "The held-out tenth needs --seq-len + 1";
-    data_require(&d->stream, 10 * ((size_t)o->seq_len + 1), why);
-    data_cut_tenths(&d->stream, &d->kept, &d->tenths);
-    if (d->kept.count <= (size_t)o->seq_len) fail("--data's sources are too short to lose a tenth each");
-    d->train = whole(&d->kept);
-    d->val = whole(&d->tenths);
-}
-
 void dataset_open(Dataset *d, Options *o, Tokenizer *tokenizer, DataRecord *record) {
-    *d = (Dataset){.stream = data_open(o->data)};
+    *d = (Dataset){0};
+    bool by_name = takes_gradients(o) && open_files(d, o, record);
+    if (!takes_gradients(o)) find_files(d, o, o->data, &d->files, NULL, NULL);
+    d->needs_encoding = match_tokenizer(&d->files, &d->val_files, o, tokenizer);
+    if (d->needs_encoding) data_normalize(&d->files);
+    if (d->needs_encoding) data_normalize(&d->val_files);
     if (!takes_gradients(o)) {
-        if (o->command == EVAL) d->other_splits = keep_validation_files(&d->stream);
-        d->repeats = leave_out_repeats(&d->stream);
-        match_tokenizer(d, o, tokenizer);
+        d->stream = data_borrow(&d->files);
+        return;
+    }
+    d->whole = data_borrow(&d->files);
+    d->is_too_large =
+        data_bytes(&d->files) + data_bytes(&d->val_files) + data_bytes(&d->test_files) > MOST_CHECKED_BYTES;
+    Spellings spellings = spellings_of(tokenizer, o->vocab_size);
+    if (!o->resume || !record->data ||
+        !restore_sides(d, o, d->needs_encoding ? tokenizer : NULL, record, by_name)) {
+        if (record->data && !record->trained_on) recall_past(d, tokenizer, &spellings, record);
+        split_anew(d, o, &spellings, record, by_name);
+    }
+    check_held_out(d, o, &spellings, record);
+    free(spellings.ids);
+    if (o->command != TRAIN) return;
+    // The paths become absolute, so that a run resumes from any folder.
+    replace_text(&o->data, data_paths(&d->files));
+    if (d->val_files.files) replace_text(&o->val_data, data_paths(&d->val_files));
+}
+
+static void require_windows(const Dataset *d, const Options *o, const DataRecord *record) {
+    size_t window = (size_t)o->seq_len + 1;
+    const char *why = record->split || d->other_splits ? "Names such as train and validation split this "
+                                                         "data, and each part needs --seq-len + 1. " WAY_ROUND
+                                                       : "Training and validation each need --seq-len + 1";
+    if (!d->val_files.files) data_require(&d->files, 10 * window, why);
+    data_require(d->stream.files ? &d->stream : &d->files, window, why);
+    data_require(&d->val_stream, window, why);
+}
+
+void dataset_encode(Dataset *d, const Options *o, Tokenizer *tokenizer, const DataRecord *record) {
+    if (d->needs_encoding) data_encode(&d->stream, tokenizer, true);
+    if (d->needs_encoding) data_encode(&d->val_stream, tokenizer, true);
+    d->stream.vocab_size = d->val_stream.vocab_size = o->vocab_size;
+    d->train = (Range){&d->stream, 0, d->stream.count};
+    if (!takes_gradients(o)) {
         data_require(&d->stream, 2, "That is an input and its target");
-        d->train = whole(&d->stream);
         d->scored = scored_sources(&d->stream, o->data);
         return;
     }
-    choose_files(d, o, record);
-    match_tokenizer(d, o, tokenizer);
-    require_unchanged(&d->stream, o, "data", record->fingerprint);
-    require_unchanged(&d->val_stream, o, "val-data", record->val_fingerprint);
-    bool goes_on = keep_sources(&d->stream, o, record);
-    if (d->val_stream.files) {
-        hold_out_files(d, o, record);
-    } else {
-        if (!goes_on) d->copies += leave_out(&d->stream, mark_copies(&d->stream, &d->stream));
-        goes_on = goes_on || keep_sources(&d->stream, o, record);  // its copies were left out then too
-        hold_out_tenths(d, o);
-    }
-    bool is_older = is_recorded(o, "data") && !record->source_files;  // which later versions always record
-    for (int i = 0; is_older && i < d->stream.file_count; i++) {
-        Split split = d->stream.files[i].name.split;
-        d->older_rule |= split == VAL_SPLIT || split == TEST_SPLIT;
-    }
-    open_sources(d, o, record, goes_on);
-    if (o->command != TRAIN) return;
-    record_stream(&d->stream, &o->data, &record->fingerprint);
-    record_stream(&d->val_stream, &o->val_data, &record->val_fingerprint);
+    require_windows(d, o, record);
+    d->val = (Range){&d->val_stream, 0, d->val_stream.count};
+    d->mix = mix_open(o, &d->stream, count_items(record->source_files, ','));
+    d->scored = scored_sources(&d->val_stream, record->val_sources);
 }
 
 double passes_per_step(const Dataset *d, const Options *o) {
@@ -257,86 +305,11 @@ double passes_per_step(const Dataset *d, const Options *o) {
 void dataset_close(Dataset *d) {
     free(d->mix.sources);
     free(d->scored.paths[0]);
-    free(d->kept.files);
-    free(d->tenths.files);
-    data_close(&d->stream);
-    data_close(&d->val_stream);
-}
-
-// ----------------------------------------------------------------------------------------------------------
-// The start-up lines
-
-static void print_line(const char *before, const char *path, const char *after) {
-    fputs(before, stderr);
-    print_escaped(stderr, path);
-    fputs(after, stderr);
-}
-
-static void print_files(const char *label, const Data *data, const char *end) {
-    print_line(label, first_path(data), "");
-    if (data->file_count == 2) print_line(" and ", data->files[1].name.path, "");
-    if (data->file_count > 2) fprintf(stderr, " and %d more files", data->file_count - 1);
-    fputs(end, stderr);
-}
-
-static void print_left_out(int count, const char *reason) {
-    if (count) fprintf(stderr, "note    left out %d file%s %s\n", count, count > 1 ? "s" : "", reason);
-}
-
-static void print_split(const Dataset *d, const Options *o) {
-    fprintf(stderr, "data    %zu tokens to train on, %zu %s, vocabulary %d\n", d->train.count, d->val.count,
-            d->leak ? "to validate on" : "held out", o->vocab_size);
-    const Data *all = &d->stream;
-    if (d->val_stream.files) {
-        print_files("        training: ", all, "\n");
-        print_files("        validation: ", &d->val_stream, "\n");
-    } else if (all->file_count == 1) {
-        print_files("        training: ", all,
-                    ", less the last tenth\n        validation: that last tenth\n");
-    } else {
-        bool several = all->files[0].name.source != all->files[all->file_count - 1].name.source;
-        print_files(
-            "        training: ", &d->kept,
-            several ? ", up to the last tenth of each source\n" : ", up to the last tenth of the whole\n");
-        print_files("        validation: that last tenth, in ", &d->tenths, "\n");
-    }
-    if (d->leak)
-        print_line("note    nothing is held out of ", d->leak, ": it is both trained and validated on\n");
-    if (d->older_rule) {
-        fputs(
-            "note    this run trains on files that are named for validation or testing, as it began. Give "
-            "--data to hold them out\n",
-            stderr);
-    }
-}
-
-// A small source with a large weight is repeated, and soon learnt by heart.
-static void print_mix(const Mix *mix, const Options *o) {
-    double tokens = (double)o->steps * o->micro_batches * o->batch * o->seq_len;
-    for (int i = 0; i < mix->count; i++) {
-        MixedSource s = mix->sources[i];
-        fprintf(stderr, "%-8spath %d: %.3g%% of the windows, which is %.2f passes over its %zu tokens\n",
-                i ? "" : "mix", i + 1, 100 * s.share, s.share * tokens / (double)MAX(1, s.range.count),
-                s.range.count);
-    }
-}
-
-static void note_raw_records(const Data *data) {
-    for (int i = 0; i < data->file_count; i++) {
-        if (!has_extension(data->files[i].name.path, "jsonl|ndjson|json|csv|tsv")) continue;
-        print_line("note    ", data->files[i].name.path,
-                   " is read as raw text, keys and quotes too. data/prepare.py takes just its text field\n");
-        return;
-    }
-}
-
-void dataset_describe(const Dataset *d, const Options *o) {
-    if (o->command == TRAIN) print_split(d, o);
-    if (o->command == TRAIN) print_mix(&d->mix, o);
-    if (o->command == EVAL && d->other_splits) print_files("data    scoring only ", &d->stream, "\n");
-    if (o->command == TRAIN) print_left_out(d->other_splits, "named for validation or testing");
-    print_left_out(d->repeats, "given a second time");
-    print_left_out(d->copies, "with the same tokens as another, which is or may be held out");
-    note_raw_records(&d->stream);
-    note_raw_records(&d->val_stream);
+    free(d->skipped.example);
+    data_free(&d->stream);
+    data_free(&d->val_stream);
+    data_free(&d->whole);
+    data_close(&d->files);
+    data_close(&d->val_files);
+    data_close(&d->test_files);
 }

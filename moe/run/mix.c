@@ -1,15 +1,13 @@
 #include "moe/run/mix.h"
 
-#include <math.h>
 #include <stdlib.h>
 
-#include "moe/base/random.h"
 #include "moe/base/util.h"
 #include "moe/run/sources.h"
 
 #define CERTAIN ((uint64_t)1 << 62)
 
-static Mix read_weights(const char *text) {
+Mix read_weights(const char *text) {
     Mix mix = {.count = text ? count_items(text, ',') : 0};
     if (!text) return mix;
     mix.sources = allocate(mix.count, sizeof(MixedSource));
@@ -53,16 +51,53 @@ Mix mix_open(const Options *o, const Data *train, int sources) {
     return mix;
 }
 
-uint64_t mix_hash(uint64_t key, const Options *o) {
-    Mix mix = read_weights(o->mix);
-    for (int i = 0; i < mix.count; i++) key = hash(key, llround(mix.sources[i].share * 1e9));
-    free(mix.sources);
-    return key;
+char *mix_follow_paths(const char *weights, const Data *before, const Data *now) {
+    int count = count_items(weights, ',');
+    int *place = allocate(count, sizeof(int)), *takers = allocate(count, sizeof(int));
+    for (int i = 0; i < count; i++) place[i] = i;
+    for (const DataFile *f = now->files; f < now->files + now->file_count; f++) {
+        if (f->name.source >= count || (f > now->files && f[-1].name.source == f->name.source)) continue;
+        for (const DataFile *old = before->files; old < before->files + before->file_count; old++) {
+            if (old->identity == f->identity) place[f->name.source] = MIN(old->name.source, count - 1);
+        }
+    }
+    char *ordered = NULL;
+    FILE *out = open_string(&ordered, NULL);
+    for (int i = 0; i < count; i++) {
+        if (takers[place[i]]++)
+            usage_error("the checkpoint's --mix %s is for other paths: give --mix too", weights);
+        const char *weight = weights;
+        for (int skipped = 0; skipped < place[i]; skipped++) weight += strcspn(weight, ",") + 1;
+        fprintf(out, "%s%.*s", i ? "," : "", (int)strcspn(weight, ","), weight);
+    }
+    close_string(out);
+    free(place);
+    free(takers);
+    return ordered;
 }
 
 // Of the first `count` windows that are offered to a source, it takes this many: the nearest to its odds.
 static uint64_t taken(const MixedSource *source, uint64_t count) {
     return (uint64_t)(((__uint128_t)count * source->odds + CERTAIN / 2) / CERTAIN);
+}
+
+char *mix_continue(Mix *mix, const char *weights, const char *offsets, uint64_t windows) {
+    Mix old = read_weights(weights);
+    char *list = NULL, *next = (char *)(offsets ? offsets : "");
+    FILE *out = open_string(&list, NULL);
+    uint64_t offered_then = windows, offered_now = windows, any = 0;
+    for (int i = 0; i < MIN(mix->count, old.count); i++, next += *next == ',') {
+        uint64_t then = taken(&old.sources[i], offered_then), now = taken(&mix->sources[i], offered_now);
+        any |= mix->sources[i].offset = strtoll(next, &next, 10) + then - now;
+        fprintf(out, "%s%lld", i ? "," : "", (long long)mix->sources[i].offset);
+        offered_then -= then;
+        offered_now -= now;
+    }
+    close_string(out);
+    free(old.sources);
+    if (any) return list;
+    free(list);
+    return NULL;
 }
 
 // Each window is offered to the sources in turn. Under 6,3,1 the first takes 6 in 10, the second 3 in 4 of
@@ -71,7 +106,7 @@ int mix_source(const Mix *mix, uint64_t *index) {
     for (int i = 0;; i++) {
         uint64_t before = taken(&mix->sources[i], *index);
         bool takes = taken(&mix->sources[i], *index + 1) > before;
-        *index = takes ? before : *index - before;
+        *index = takes ? before + mix->sources[i].offset : *index - before;
         if (takes) return i;
     }
 }

@@ -10,6 +10,7 @@
 #include "moe/base/text.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
+#include "moe/run/data_lines.h"
 
 #define TERMINAL_SECONDS 0.1  // between updates
 #define PIPE_SECONDS 2.0
@@ -138,9 +139,9 @@ void progress_step(const Session *s, double seconds) {
 }
 
 void print_score(FILE *out, Score score) {
-    fprintf(out, "validation loss %.4f", score.loss);
+    fprintf(out, "%sloss %.4f", score.trained_on ? "" : "validation ", score.loss);
     if (!isnan(score.bits_per_byte)) fprintf(out, " (%.4f bits per byte)", score.bits_per_byte);
-    fputc('\n', out);
+    fputs(score.trained_on ? ", NOT held out: on text that was trained on\n" : "\n", out);
     for (int i = 0; i < score.sources->count; i++) {
         if (isnan(score.source_loss[i])) continue;
         fprintf(out, "    %.4f on ", score.source_loss[i]);

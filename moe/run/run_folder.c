@@ -194,6 +194,7 @@ void run_rewind(RunFolder *run, int step) {
     check_written(run, fseek(run->metrics, 0, SEEK_END) == 0);
     remove_file(format("%s/" DIVERGED_NAME, run->path));
     remove_file(format("%s" UNFINISHED_SUFFIX, run->checkpoint));  // left by a kill, and taking up room
+    remove_file(format("%s/" BEST_NAME UNFINISHED_SUFFIX, run->path));
 }
 
 void run_close(RunFolder *run) {
@@ -233,15 +234,15 @@ void run_require_room(const RunFolder *run, size_t bytes, double kept_bytes) {
     }
 }
 
-char *run_keep_checkpoint(const RunFolder *run, int step) {
+char *run_keep_file(const RunFolder *run, const char *file, int step) {
     char *path = format("%s/good-step-%d.safetensors", run->path, step);
     for (int n = 2; access(path, F_OK) == 0; n++) {
         free(path);
         path = format("%s/good-step-%d-%d.safetensors", run->path, step, n);
     }
     // A link leaves no moment without a checkpoint, but not every file system has links.
-    if (link(run->checkpoint, path) != 0 && rename(run->checkpoint, path) != 0) {
-        fail("%s: cannot write: %s. %s is unchanged", path, strerror(errno), run->checkpoint);
+    if (link(file, path) != 0 && rename(file, path) != 0) {
+        fail("%s: cannot write: %s. %s is unchanged", path, strerror(errno), file);
     }
     return path;
 }

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #define METRICS_NAME "metrics.jsonl"
+#define BEST_NAME "best.safetensors"
 
 typedef struct {
     char *path, *checkpoint, *metrics_path;
@@ -23,8 +24,8 @@ void run_close(RunFolder *run);
 void run_require_room(const RunFolder *run, size_t bytes, double kept_bytes);
 size_t run_free_bytes(const RunFolder *run);             // SIZE_MAX if the file system does not say
 char *run_weights_path(const RunFolder *run, int step);  // for --keep-every, to free
-// Gives the checkpoint a second name, so that it outlasts the next one. Returns that path, to free.
-char *run_keep_checkpoint(const RunFolder *run, int step);
+// Gives a checkpoint a second name, so that it outlasts the next one. Returns that path, to free.
+char *run_keep_file(const RunFolder *run, const char *file, int step);
 // Leaves a file that tells scripts why the run ended.
 void run_mark_diverged(const RunFolder *run, int step, const char *what);
 

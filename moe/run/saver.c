@@ -39,10 +39,11 @@ void saver_abandon(const Saver *saver, int step, const char *what) {
          what, saver->run->checkpoint);
 }
 
-static TensorFile write_if_finite(Saver *saver, const Session *s, Contents contents, const char *path) {
+static TensorFile write_if_finite(Saver *saver, const Session *s, Contents contents, const char *path,
+                                  const Metadata *more) {
     bool finite = true;
     if (is_lead()) run_sync(saver->run);
-    TensorFile file = checkpoint_write(s, contents, path, &finite);
+    TensorFile file = checkpoint_write(s, contents, path, more, &finite);
     if (!finite) saver_abandon(saver, s->position.step, "model");
     return file;
 }
@@ -52,7 +53,7 @@ void saver_write(Saver *saver, Session *s) {
     double start = seconds_now();
     // Random weights are never set aside, so they need no loss.
     saver->waiting = s->position.step > 0 || s->o.has_weights ? check_up(s) : (Checkup){0, INFINITY};
-    saver->pending = write_if_finite(saver, s, WITH_OPTIMIZER, saver->run->checkpoint);
+    saver->pending = write_if_finite(saver, s, WITH_OPTIMIZER, saver->run->checkpoint, NULL);
     if (is_lead() && s->position.step > 0 && !isfinite(saver->waiting.loss)) {
         saver_abandon(saver, s->position.step, "loss after the update");
     }
@@ -61,31 +62,36 @@ void saver_write(Saver *saver, Session *s) {
     saver->seconds += saver->last_cost;
 }
 
-// Why the weights cannot go to this path, or NULL. The run matters more than they do, so it goes on without.
-static const char *obstacle(const Saver *saver, const Session *s, const char *path) {
-    if (lstat(path, &(struct stat){0}) == 0) return "another file has that name";
-    if (run_free_bytes(saver->run) <
-        checkpoint_bytes(s, WEIGHTS_ONLY) + checkpoint_bytes(s, WITH_OPTIMIZER)) {
-        return "the disk would have no room for the next checkpoint";
+// The run matters more than these weights do, so it goes on without them.
+static void skip_weights(int step, const char *path, const char *reason) {
+    if (!is_lead()) return;
+    progress_clear();
+    fprintf(stderr, "warning: step %d: %s is not kept: %s\n", step, file_name(path), reason);
+}
+
+bool saver_write_weights(Saver *saver, Session *s, const char *path, const Metadata *more) {
+    size_t needed = checkpoint_bytes(s, WEIGHTS_ONLY) + checkpoint_bytes(s, WITH_OPTIMIZER);
+    if (ranks_any(is_lead() && run_free_bytes(saver->run) < needed)) {
+        skip_weights(s->position.step, path, "the disk would have no room for the next checkpoint");
+        return false;
     }
-    return NULL;
+    double start = seconds_now();
+    TensorFile file = write_if_finite(saver, s, WEIGHTS_ONLY, path, more);
+    if (is_lead()) tensors_commit(&file);
+    saver->seconds += seconds_now() - start;
+    return true;
 }
 
 void saver_keep_weights(Saver *saver, Session *s) {
     int step = s->position.step;
     if (s->o.keep_every <= 0 || step % s->o.keep_every != 0) return;
-    double start = seconds_now();
     char *path = is_lead() ? run_weights_path(saver->run, step) : NULL;
-    const char *reason = is_lead() ? obstacle(saver, s, path) : NULL;
-    if (!ranks_any(reason)) {
-        TensorFile file = write_if_finite(saver, s, WEIGHTS_ONLY, path);
-        if (is_lead()) tensors_commit(&file);
-    } else if (is_lead()) {
-        progress_clear();
-        fprintf(stderr, "warning: step %d: %s is not kept: %s\n", step, file_name(path), reason);
+    if (ranks_any(path && lstat(path, &(struct stat){0}) == 0)) {
+        skip_weights(step, path, "another file has that name");
+    } else {
+        saver_write_weights(saver, s, path, NULL);
     }
     free(path);
-    saver->seconds += seconds_now() - start;
 }
 
 bool saver_commit(Saver *saver) {
@@ -93,7 +99,7 @@ bool saver_commit(Saver *saver) {
     double start = seconds_now();
     bool set_aside = is_far_worse(saver, saver->waiting) && !saver->kept;
     if (set_aside) {
-        saver->kept = run_keep_checkpoint(saver->run, saver->in_place.step);
+        saver->kept = run_keep_file(saver->run, saver->run->checkpoint, saver->in_place.step);
         saver->kept_checkup = saver->in_place;
     }
     tensors_commit(&saver->pending);

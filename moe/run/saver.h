@@ -32,8 +32,9 @@ Saver saver_start(Session *s, RunFolder *run, double load_seconds);
 double saver_interval(double cost);
 bool saver_is_due(const Saver *saver, const Session *s);  // the lead's answer counts
 void saver_write(Saver *saver, Session *s);
-// Keeps this step's weights, if --keep-every asks for them. No checkpoint may be pending.
-void saver_keep_weights(Saver *saver, Session *s);
+// Writes this step's weights, if the disk has room. No checkpoint may be pending.
+bool saver_write_weights(Saver *saver, Session *s, const char *path, const Metadata *more);
+void saver_keep_weights(Saver *saver, Session *s);  // if --keep-every asks for them
 // Puts a pending checkpoint in place. Returns true if a good one was set aside for it.
 bool saver_commit(Saver *saver);
 // If a good checkpoint has been set aside, says so on standard error, with the way back to it.

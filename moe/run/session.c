@@ -9,6 +9,7 @@
 #include "moe/core/initialize.h"
 #include "moe/core/option_table.h"
 #include "moe/run/checkpoint.h"
+#include "moe/run/data_lines.h"
 #include "moe/run/memory.h"
 #include "moe/run/prompt.h"
 
@@ -72,9 +73,15 @@ static void check_expert_parallel(const Options *o) {
 static void fit_windows_to_data(Session *s) {
     const Options *o = &s->o;
     Position *p = &s->position;
-    if (p->drawn.windows && p->order != window_order(o, data_fingerprint(&s->data.stream))) {
+    char *weights = p->data.mix, *offsets = NULL;
+    p->data.mix = option_text(o, "mix");
+    if (p->order != window_order(o, training_hash(&p->data))) {
         finish_epoch(o, s->data.train.count, &p->drawn);
+    } else {
+        offsets = mix_continue(&s->data.mix, weights, p->data.mix_offsets, p->drawn.windows % MIX_ROUND);
     }
+    replace_text(&p->data.mix_offsets, offsets);
+    free(weights);
     if (validation_windows(o, s->data.val.count, 1).count == 0) {
         usage_error("--eval-span %d needs more than the %zu held-out tokens", o->eval_span,
                     s->data.val.count);
@@ -98,6 +105,7 @@ void session_open(Session *s) {
         o->precision = INT16;
     if (o->command == TRAIN && is_lead()) options_note_idle(o);
     if (o->data) dataset_open(&s->data, o, &s->tokenizer, &s->position.data);
+    if (o->data) dataset_encode(&s->data, o, &s->tokenizer, &s->position.data);
     if (o->data && o->command != TRAIN && is_lead()) dataset_describe(&s->data, o);
 
     bool training = takes_gradients(o);

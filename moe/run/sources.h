@@ -6,12 +6,6 @@
 
 enum { MAX_SCORED_SOURCES = 32 };  // more paths than this are a shell's list of files, and not domains
 
-// A checkpoint lists files, so it also records how many of them each source had, as in "3,0,1". To free.
-char *count_source_files(const Data *data, int sources);
-// Gives the files their sources again, from that record. With none, they are one source.
-void restore_sources(Data *data, const char *counts);
-int count_items(const char *list, char separator);  // 1 for NULL
-
 Range source_range(const Data *data, int source);  // empty if none of the files is from it
 
 // The sources that get a loss of their own: all of them, or none.

@@ -1,9 +1,7 @@
 #include "moe/run/vocabulary.h"
 
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "moe/base/util.h"
 
@@ -14,12 +12,6 @@ typedef struct {
     Tokenizer tokenizer;
     int vocab_size;  // the largest that a shard's header implies, or 0
 } Vocabulary;
-
-static char *tokenizer_path(const char *shard) {
-    char *copy = format("%s", shard), *path = format("%s/tokenizer.safetensors", dirname(copy));
-    free(copy);
-    return path;
-}
 
 // Takes over `found`, which agrees with `ours`. A model learns to end a document with the separator of the
 // data that it is trained on.
@@ -42,19 +34,16 @@ static void add_tokenizer(Vocabulary *v, const char *path, bool trained_on) {
 }
 
 static void add_vocabulary(Vocabulary *v, const Data *data, bool trained_on) {
-    char *previous = format("%s", "");
+    char *previous = NULL;
     for (const DataFile *f = data->files; f < data->files + data->file_count; f++) {
         if (is_shard(f->name.path) != is_shard(v->example)) {
             fail("%s and %s: text and token shards cannot be mixed", v->example, f->name.path);
         }
         v->vocab_size = MAX(v->vocab_size, f->vocab_size);
         if (!is_shard(f->name.path)) continue;
-        char *path = tokenizer_path(f->name.path);
-        if (access(path, F_OK) != 0) {
-            v->bare = f->name.path;
-        } else if (strcmp(path, previous) != 0) {
-            add_tokenizer(v, path, trained_on);
-        }
+        char *path = tokenizer_beside(f->name.path);
+        if (!path) v->bare = f->name.path;
+        if (path && (!previous || strcmp(path, previous) != 0)) add_tokenizer(v, path, trained_on);
         free(previous);
         previous = path;
     }
@@ -62,24 +51,22 @@ static void add_vocabulary(Vocabulary *v, const Data *data, bool trained_on) {
 }
 
 // Text is bytes, unless the model has a tokenizer of its own.
-static void read_as_text(Dataset *d, const Options *o, Tokenizer *ours) {
+static bool read_as_text(const Vocabulary *v, const Options *o, Tokenizer *ours) {
     Tokenizer bytes = tokenizer_of_bytes();
     if (ours->kind == NO_TOKENIZER && is_recorded(o, "vocab-size") && o->vocab_size > bytes.count) {
-        fail("%s: expected token shards for this model, which has no tokenizer, found text",
-             first_path(&d->stream));
+        fail("%s: expected token shards for this model, which has no tokenizer, found text", v->example);
     }
-    if (!tokenizers_agree(ours, &bytes)) {
-        data_encode(&d->stream, ours);
-        data_encode(&d->val_stream, ours);
-    }
+    bool needs_encoding = !tokenizers_agree(ours, &bytes);
     merge_tokenizer(ours, bytes, false);
+    return needs_encoding;
 }
 
 static void read_as_shards(Vocabulary *v, const Options *o, Tokenizer *ours) {
     if (o->vocab_size == 0) {
         usage_error("%s: needs --vocab-size, since neither its header nor a tokenizer gives one", v->example);
     }
-    if (v->bare && v->tokenizer.count && files_are_new(o)) {
+    bool files_are_new = !is_recorded(o, "data") || is_given(o, "val-data");
+    if (v->bare && v->tokenizer.count && files_are_new) {
         fail(
             "%s: has no tokenizer.safetensors beside it, and other shards have, so their ids may mean "
             "different things. If the same tokenizer made it, copy that file there",
@@ -95,23 +82,15 @@ static void read_as_shards(Vocabulary *v, const Options *o, Tokenizer *ours) {
     merge_tokenizer(ours, v->tokenizer, true);
 }
 
-static void set_vocab_size(Data *data, int vocab_size) {
-    data->vocab_size = vocab_size;
-    for (int i = 0; i < data->file_count; i++) data_file_check_width(&data->files[i], vocab_size);
-}
-
-void match_tokenizer(Dataset *d, Options *o, Tokenizer *ours) {
-    Vocabulary v = {.example = first_path(&d->stream)};
-    add_vocabulary(&v, &d->stream, true);
-    add_vocabulary(&v, &d->val_stream, false);
-    if (is_default(o, "vocab-size")) {
-        o->vocab_size = v.tokenizer.count ? v.tokenizer.count : v.vocab_size;
-    }
-    if (is_shard(v.example)) {
-        read_as_shards(&v, o, ours);
-    } else {
-        read_as_text(d, o, ours);
-    }
-    set_vocab_size(&d->stream, o->vocab_size);
-    set_vocab_size(&d->val_stream, o->vocab_size);
+bool match_tokenizer(const Data *files, const Data *val_files, Options *o, Tokenizer *ours) {
+    Vocabulary v = {.example = first_path(files)};
+    add_vocabulary(&v, files, true);
+    add_vocabulary(&v, val_files, false);
+    if (is_default(o, "vocab-size")) o->vocab_size = v.tokenizer.count ? v.tokenizer.count : v.vocab_size;
+    if (!is_shard(v.example)) return read_as_text(&v, o, ours);
+    read_as_shards(&v, o, ours);
+    for (int i = 0; i < files->file_count; i++) data_file_check_width(&files->files[i], o->vocab_size);
+    for (int i = 0; i < val_files->file_count; i++)
+        data_file_check_width(&val_files->files[i], o->vocab_size);
+    return false;
 }

@@ -23,10 +23,6 @@ static size_t windows_in_epoch(const Options *o, size_t tokens) {
     return MAX(1, (tokens - o->seq_len) / o->seq_len);
 }
 
-// Under --mix each source has its own epochs, and they never end together. So the count of windows is cut
-// into rounds that no run finishes. With a new round, every source starts an epoch in a new order.
-#define MIX_ROUND ((uint64_t)1 << 40)
-
 size_t window_start(const Options *o, size_t tokens, const Mix *mix, Drawn drawn, uint64_t row) {
     uint64_t seed = o->seed, index = drawn.windows + row;
     Range from = {.count = tokens};
@@ -44,8 +40,8 @@ size_t window_start(const Options *o, size_t tokens, const Mix *mix, Drawn drawn
     return from.first + key % slack + T * shuffled(key, index % windows, windows);
 }
 
-uint64_t window_order(const Options *o, uint64_t data_fingerprint) {
-    return mix_hash(hash(hash(hash(o->seed, o->seq_len), o->windows), data_fingerprint), o);
+uint64_t window_order(const Options *o, uint64_t training_hash) {
+    return hash(hash(hash(hash(o->seed, o->seq_len), o->windows), training_hash), o->mix != NULL);
 }
 
 void finish_epoch(const Options *o, size_t tokens, Drawn *drawn) {

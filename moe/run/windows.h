@@ -9,12 +9,16 @@ typedef struct {
     uint64_t windows;  // shuffled ones come in one order, however they are cut into batches
 } Drawn;
 
+// Under --mix each source has its own epochs, and they never end together. So the count of windows is cut
+// into rounds that no run finishes. With a new round, every source starts an epoch in a new order.
+#define MIX_ROUND ((uint64_t)1 << 40)
+
 // Where a row of the next step starts, in data of this many tokens. `row` runs through all the step's
 // micro-batches. It depends on nothing else, so a checkpoint needs no other state of the loader.
 // Under --mix the window lies within one source.
 size_t window_start(const Options *o, size_t tokens, const Mix *mix, Drawn drawn, uint64_t row);
 // Differs between two runs if a place in the order of one's windows says nothing about the other's.
-uint64_t window_order(const Options *o, uint64_t data_fingerprint);
+uint64_t window_order(const Options *o, uint64_t training_hash);
 // Skips the rest of an epoch of shuffled windows.
 void finish_epoch(const Options *o, size_t tokens, Drawn *drawn);
 

@@ -31,6 +31,8 @@ static void the_same_tokens_in_any_form_give_the_same_weights(void) {
     succeeds("mkdir -p shards parts/z; echo notes >shards/README; echo hidden >parts/.hidden; : >parts/m");
     write_file("parts/a", text, CUT);
     write_file("parts/z/b", text + CUT, COUNT - CUT);
+    write_text("other.txt", random_letters(50));
+    write_shard("other.bin", SHARD_16, random_ids(50, 256), 50);
     write_shard("bare.bin", BARE_IDS, ids, COUNT);
     write_shard("16.bin", SHARD_16, ids, COUNT);
     write_shard("[32].bin", SHARD_32, ids, COUNT);
@@ -40,12 +42,13 @@ static void the_same_tokens_in_any_form_give_the_same_weights(void) {
     write_npy("i4.npy", "<i4", "(200,)", ids, COUNT);
     write_npy("renamed.bin", "<u4", "(200,)", ids, COUNT);
 
-    succeeds(TRAIN_ON "short.txt --batch 16 --out text");
+    succeeds(TRAIN_ON "short.txt --batch 16 --val-data other.txt --out text");
     static const char *const forms[] = {
         "bare.bin",  "16.bin", "'[32].bin'", "shards",      "'shards/*.bin'",          "parts/",
         "'parts/*'", "u2.npy", "i4.npy",     "renamed.bin", "parts/m --data short.txt"};
     for (size_t i = 0; i < COUNT_OF(forms); i++) {
-        succeeds("rm -rf run; " TRAIN_ON "%s --batch 16 --vocab-size 256 --out run", forms[i]);
+        succeeds("rm -rf run; " TRAIN_ON "%s --batch 16 --vocab-size 256 --out run --val-data other.%s",
+                 forms[i], strstr(forms[i], "parts") ? "txt" : "bin");
         CHECK(same_tensors("text" SAVED, "run" SAVED, ""));
     }
     const char *err = succeeds(TRAIN_ON "shards --val-data shards/1.bin --vocab-size 256").err;
@@ -127,16 +130,21 @@ static void an_id_beyond_the_vocabulary_is_refused_with_its_place(void) {
     refuses(1, "c.bin: |position 41 |id 4294967295", "train_moe eval --checkpoint run --data c.bin");
 }
 
-// The file is a hole, but for one bad id in its last window, which only a reader that gets there can find.
-static void a_3_gb_shard_is_read_only_where_needed(void) {
-    int32_t header[256] = {20240520, 1, 1500000000};
-    write_file("big.bin", header, sizeof header);
-    succeeds("truncate -s 3000001022 big.bin && printf '\\377\\377' >>big.bin");
-    const char *err = succeeds(TRAIN_ON "big.bin --vocab-size 256").err;
-    CHECK(contains(err, "1350000000 tokens to train on, 150000000 held out"));
+// The file is a hole, but for one bad id, which only a reader that gets there can find.
+static void a_30_gb_file_is_only_sampled(void) {
+    succeeds("truncate -s 30000000000 big.bin");
+    write_shard("other.bin", SHARD_16, random_ids(200, 256), 200);
+    write_shard("zeros.bin", SHARD_16, (int32_t[200]){0}, 200);
+    const char *on_big = TRAIN_ON "big.bin --vocab-size 256 --val-data";
+    CHECK(contains(succeeds("%s other.bin", on_big).err,
+                   "15000000000 tokens to train on, 200 held out|over 25 GB|text, 0% is in"));
+    CHECK(contains(succeeds("%s zeros.bin", on_big).err, "200 to score|not held out"));
     succeeds(
-        "truncate -s 2700001024 big.bin && printf '\\377\\377' >>big.bin && truncate -s 3000001024 big.bin");
-    refuses(1, "position 1350000000 (byte 2700001024)", TRAIN_ON "big.bin --vocab-size 256");
+        "truncate -s 14999999998 big.bin && printf '\\377\\377' >>big.bin && truncate -s 30000000000 "
+        "big.bin");
+    refuses(1, "position 7499999999 (byte 14999999998)",
+            "train_moe " MICRO
+            " --seq-len 1 --eval-windows 2 --steps 1 --vocab-size 256 --data other.bin --val-data big.bin");
 }
 
 static void resuming_on_changed_data_needs_its_name(void) {
@@ -212,6 +220,6 @@ void data_tests(void) {
     RUN_IN_FOLDER(training_never_reads_the_held_out_tenth);
     RUN_IN_FOLDER(bad_data_is_refused_with_the_cause);
     RUN_IN_FOLDER(an_id_beyond_the_vocabulary_is_refused_with_its_place);
-    RUN_IN_FOLDER(a_3_gb_shard_is_read_only_where_needed);
+    RUN_IN_FOLDER(a_30_gb_file_is_only_sampled);
     RUN_IN_FOLDER(resuming_on_changed_data_needs_its_name);
 }

@@ -150,8 +150,8 @@ static void bits_per_byte_count_the_targets_text(void) {
     Outcome got =
         succeeds("%s --data data/ids.bin --val-data data/ids.bin --init flat --lr 0 --out run", train);
     CHECK_NEAR(number_after(read_file("run" LOG, NULL), "\"val_bits_per_byte\": "), 4 * log2(260) / 7, 1e-5);
-    CHECK(contains(got.err, "step 1  validation loss 5.5607 (4.5842 bits per byte)\n"));
-    CHECK(contains(got.out, "\nvalidation loss 5.5607 (4.5842 bits per byte)\n"));
+    CHECK(contains(got.err, "step 1  loss 5.5607 (4.5842 bits per byte), NOT held out"));
+    CHECK(contains(got.out, "\nloss 5.5607 (4.5842 bits per byte), NOT held out"));
 
     out = succeeds("%s --data text.txt --out bytes; train_moe eval --checkpoint bytes --data text.txt", train)
               .out;
@@ -161,7 +161,7 @@ static void bits_per_byte_count_the_targets_text(void) {
                    "train_moe eval --checkpoint bare --data bare.bin",
                    train)
               .out;
-    CHECK(contains(out, "validation loss|val_loss|\"tokens\": 64}") && !contains(out, "bits"));
+    CHECK(contains(out, "\nloss |val_loss|\"tokens\": 64}") && !contains(out, "bits"));
 }
 
 static void a_profile_covers_every_op_and_changes_no_weight(void) {

@@ -98,12 +98,12 @@ static void a_resumed_mix_gives_the_same_bytes(void) {
     }
 }
 
-static void new_weights_start_new_epochs(void) {
+static void another_seed_starts_new_epochs(void) {
     write_sources();
     succeeds(TRAIN_ON THREE "--mix 1,1,2 --windows shuffled --steps 1 --out run");
     succeeds("train_moe --resume run --steps 2 --mix 25,25,50");
     CHECK(strcmp(read_metadata("run" SAVED, "windows_drawn"), "4") == 0);
-    succeeds("train_moe --resume run --steps 3 --mix 2,1,1");
+    succeeds("train_moe --resume run --steps 3 --mix 2,1,1 --seed 2");
     CHECK(strtoull(read_metadata("run" SAVED, "windows_drawn"), NULL, 10) == (1ULL << 40) + 2);
     refuses(2, "the checkpoint's --mix 2,1,1 has 3 weights|1 path", "train_moe --resume run --data text.txt");
     succeeds("train_moe --init run --data text.txt --steps 1 --out tuned");
@@ -177,7 +177,7 @@ void mix_tests(void) {
     RUN_IN_FOLDER(a_step_has_the_shares_and_no_window_spans_two_sources);
     RUN(each_source_is_shuffled_by_itself);
     RUN_IN_FOLDER(a_resumed_mix_gives_the_same_bytes);
-    RUN_IN_FOLDER(new_weights_start_new_epochs);
+    RUN_IN_FOLDER(another_seed_starts_new_epochs);
     RUN_IN_FOLDER(wrong_weights_are_refused);
     RUN_IN_FOLDER(each_source_has_the_loss_that_it_has_alone);
     RUN_IN_FOLDER(one_held_out_text_has_one_loss);

@@ -54,10 +54,10 @@ static void a_released_byte_run_resumes(void) {
 
 static void a_released_token_run_resumes_and_reads_text(void) {
     copy_run(1, "tokens", 2);
-    CHECK(contains(check_resumes_as_released("tokens", ""), "trains on files that are named for validation"));
+    CHECK(contains(check_resumes_as_released("tokens", ""), " held out, vocabulary"));
     CHECK(same_tensors("tokens" SAVED, "run" SAVED, "tokenizer."));
     CHECK(contains(succeeds("train_moe --resume run --steps 11 --data shards").err,
-                   "validation: shards/val_000000.bin"));
+                   "validation: shards/val_000000.bin|not held out"));
 
     // The shards are the text's ids, after one separator.
     size_t train = 0, val = 0;

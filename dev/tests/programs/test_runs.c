@@ -119,6 +119,7 @@ static void a_full_disk_leaves_the_last_checkpoint_whole(void) {
     CHECK(occurrences(succeeds("ls run").out, "\n") == 2);
     refuses(1, "run" LOG ": cannot write", "ulimit -f 400; train_moe --resume run --steps 9999");
     CHECK(same_bytes("run" SAVED, "before" SAVED));
+    succeeds("rm run/best.safetensors");  // from a later step than the checkpoint
     check_resumes_as_unbroken(ENDLESS);
 
     refuses(1, "new" SAVED ": cannot write", "ulimit -f 10; " TRAIN_MICRO " --steps 1 --out new");

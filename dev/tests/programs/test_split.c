@@ -12,34 +12,31 @@
 
 enum { TRAIN_IDS = 300, VAL_IDS = 200, LAYOUT_BYTES = 200, MOST_SOURCES = 8 };
 
-static int count_token(Range range, int token) {
+static int count_tokens(const Data *parts, uint64_t identity) {
     int count = 0;
-    for (size_t i = 0; i < range.count; i++) {
-        int32_t id = 0;
-        data_read(range.data, range.first + i, 1, &id);
-        count += id == token;
-    }
+    for (int i = 0; i < parts->file_count; i++)
+        count += parts->files[i].identity == identity ? (int)parts->files[i].count : 0;
     return count;
 }
 
-static const char *fate_of(const Dataset *d, int token) {
-    int train = count_token(d->train, token), val = count_token(d->val, token);
+static const char *fate_of(const Dataset *d, uint64_t identity) {
+    int train = count_tokens(&d->stream, identity), val = count_tokens(&d->val_stream, identity);
     if (train + val != LAYOUT_BYTES) return train + val ? "miscounted" : "unused";
     return !val ? "train" : !train ? "val" : "both";
 }
 
-// A line of layouts.txt. Each file's text is one letter, repeated.
 static void check_layout(const char *line) {
-    char *files = until_test_ends(format("%s", line)), *sources = strsep(&files, "|"), *fates[26] = {0};
+    char *files = until_test_ends(format("%s", line)), *sources = strsep(&files, "|");
+    const char *fates[26] = {0};
+    uint64_t identities[26] = {0};
     int count = 0;
     for (char *entry = strtok(files, " "); entry; entry = strtok(NULL, " "), count++) {
-        char *names = strsep(&entry, ":"), text[LAYOUT_BYTES];
-        fates[count] = entry;
-        memset(text, 'A' + count, sizeof text);
-        for (const char *name; (name = strsep(&names, "="));) {
-            succeeds("name=%s; mkdir -p \"./${name%%${name##*/}}\"", name);
-            write_file(name, text, sizeof text);
-        }
+        const char *name = strsep(&entry, ":");
+        fates[count] = strcmp(entry, "train") == 0 && !strstr(line, ":val") ? "both" : entry;
+        write_text(name, random_letters(LAYOUT_BYTES));
+        Data file = data_open(name);
+        identities[count] = file.files->identity;
+        data_close(&file);
     }
     char *words[5 + MOST_SOURCES] = {"train_moe", "--seq-len", "4", "--data"};
     int word_count = 4;
@@ -53,8 +50,9 @@ static void check_layout(const char *line) {
     Tokenizer tokenizer = {0};
     DataRecord record = {0};
     dataset_open(&d, &o, &tokenizer, &record);
+    dataset_encode(&d, &o, &tokenizer, &record);
     for (int i = 0; i < count; i++) {
-        const char *fate = fate_of(&d, 'A' + i);
+        const char *fate = fate_of(&d, identities[i]);
         check(strcmp(fate, fates[i]) == 0, __FILE__, __LINE__, "file %d is %s in: %s", i + 1, fate, line);
     }
     data_record_free(&record);
@@ -124,21 +122,18 @@ static void a_split_may_be_given_as_its_folders(void) {
     CHECK(contains(succeeds(TRAIN_ON "training_data more.bin").err, "350 tokens to train on, 200 held out"));
 }
 
-static void the_last_tenth_of_each_source_is_held_out(void) {
+static void each_of_a_few_files_gives_its_last_tenth(void) {
     succeeds(
-        "mkdir d; head -c 950 text.txt >d/a.txt; tail -c 50 text.txt >d/b.txt; tail -c 200 text.txt "
-        ">mine.txt");
-    CHECK(contains(succeeds(TRAIN_ON "d mine.txt").err,
-                   "1080 tokens to train on, 120 held out|"
-                   "training: d/a.txt and mine.txt, up to the last tenth of each source\n|"
-                   "validation: that last tenth, in d/a.txt and 2 more files\n"));
-    CHECK(contains(succeeds(TRAIN_ON "'d/*'").err, "training: d/a.txt, up to the last tenth of the whole\n"));
-
-    succeeds(
-        "(head -c 900 d/a.txt; head -c 180 mine.txt) >kept; (tail -c 50 d/a.txt; cat d/b.txt; tail -c 20 "
-        "mine.txt) >cut");
+        "mkdir d; head -c 950 text.txt >d/a.txt; tail -c 50 text.txt >d/b.txt; tail -c 999 text.txt | head "
+        "-c 200 >c.txt");
+    succeeds("(head -c 855 d/a.txt; head -c 45 d/b.txt; head -c 180 c.txt) >kept");
+    succeeds("(tail -c 95 d/a.txt; tail -c 5 d/b.txt; tail -c 20 c.txt) >cut");
     succeeds(TRAIN_ON "kept --val-data cut --out wanted");
-    check_same_training("wanted", "", "d mine.txt");
+    const char *lines =
+        "1080 tokens to train on, 120 held out|training: d/a.txt and 2 more files\n|"
+        "validation: a tenth of the text, in d/a.txt and 2 more files\n|set aside: 0 bytes";
+    static const char *const ways[] = {"d c.txt", "d/* c.txt", "'d/*' c.txt"};
+    for (size_t i = 0; i < COUNT_OF(ways); i++) check_same_training("wanted", lines, ways[i]);
 }
 
 static void a_resumed_run_keeps_its_sources_however_they_are_named(void) {
@@ -147,22 +142,22 @@ static void a_resumed_run_keeps_its_sources_however_they_are_named(void) {
     for (int i = 0; i < 2; i++) {
         succeeds("rm -rf whole run; " TRAIN_ON "%s --warmup 9 --steps 6 --out whole", ways[i]);
         succeeds(TRAIN_ON "%s --warmup 9 --out run", ways[i]);
-        // Without the key, as version 0.2.0 saved it, the files are one source.
-        if (i == 0) edit_header("run" SAVED, "run" SAVED, "source_files", "unknown_to_it");
         succeeds("train_moe --resume run --steps 4 && train_moe --resume run --steps 5 --data %s", ways[!i]);
         succeeds("train_moe --resume run --steps 6");
         CHECK(same_tensors("whole" SAVED, "run" SAVED, ""));
     }
     edit_header("run" SAVED, "run" SAVED, "\"1,1\"", "\"1,x\"");
     refuses(1, "source_files must be counts", "train_moe --resume run --steps 7");
+    edit_header("whole" SAVED, "whole" SAVED, "\"0:0-810,", "\"0:0-910,");
+    refuses(1, "train_parts|do not fit", "train_moe --resume whole --steps 7");
 }
 
 static void a_split_that_leaves_too_little_is_named_with_the_way_round(void) {
     succeeds("mkdir training validation test; echo numpy | tee validation/needs.txt >test/needs.txt");
-    succeeds("echo torch >training/needs.txt");
+    succeeds("echo torch >training/needs.txt; truncate -s 900 text.txt");
     refuses(1, "validation/needs.txt: too little|Names such as train and validation split|rename",
             TRAIN_ON ".");
-    refuses(1, "too little|named for testing|rename", TRAIN_ON "training test");
+    refuses(1, "too little|Names such as|rename", TRAIN_ON "training test");
     refuses(1, "nothing is left to train on|rename", TRAIN_ON "validation test");
 }
 
@@ -197,21 +192,12 @@ static void a_moved_folder_keeps_its_split(void) {
     CHECK(same_tensors("whole" SAVED, "found" SAVED, "") && same_tensors("whole" SAVED, "named" SAVED, ""));
 }
 
-static void no_file_is_read_twice_and_no_held_out_copy_is_trained_on(void) {
+static void no_file_is_read_twice(void) {
     succeeds("mkdir d; head -c 900 text.txt >d/a.txt; tail -c 300 text.txt >d/b.txt");
-    succeeds(TRAIN_ON "d --out tenth && " TRAIN_ON "d/a.txt --val-data d/b.txt --out named");
+    succeeds(TRAIN_ON "d --out tenth");
     check_same_training("tenth", "left out 1 file given a second time", "d d/b.txt");
     succeeds("ln -s b.txt d/c.txt; ln d/a.txt d/d.txt");
     check_same_training("tenth", "left out 2 files given a second time", "d");
-    succeeds("cp d/b.txt copy.txt");
-    check_same_training("tenth", "left out 1 file with the same tokens", "copy.txt d");
-    check_same_training("named", "left out 2 files with the same tokens", "d copy.txt --val-data d/b.txt");
-
-    succeeds("sed '150s/e/E/' text.txt >near.txt");  // no copy, though its start, middle and end are
-    CHECK(contains(succeeds(TRAIN_ON "near.txt --val-data text.txt").err, "20000 held out"));
-
-    const char *err = succeeds(TRAIN_ON "d/a.txt --val-data d/a.txt").err;
-    CHECK(contains(err, "nothing is held out") && occurrences(err, "held out") == 1);
 }
 
 static void init_draws_batches_that_the_weights_have_not_had(void) {
@@ -229,12 +215,12 @@ void split_tests(void) {
     RUN_IN_FOLDER(files_named_for_validation_are_the_validation_data);
     RUN_IN_FOLDER(a_split_may_be_given_as_its_folders);
     RUN_IN_FOLDER(the_layouts_that_prepare_is_held_to);
-    RUN_IN_FOLDER(the_last_tenth_of_each_source_is_held_out);
+    RUN_IN_FOLDER(each_of_a_few_files_gives_its_last_tenth);
     RUN_IN_FOLDER(a_resumed_run_keeps_its_sources_however_they_are_named);
     RUN_IN_FOLDER(a_split_that_leaves_too_little_is_named_with_the_way_round);
     RUN_IN_FOLDER(test_files_are_not_trained_on_without_validation_files_either);
     RUN_IN_FOLDER(eval_of_a_folder_scores_its_validation_files);
     RUN_IN_FOLDER(a_moved_folder_keeps_its_split);
-    RUN_IN_FOLDER(no_file_is_read_twice_and_no_held_out_copy_is_trained_on);
+    RUN_IN_FOLDER(no_file_is_read_twice);
     RUN_IN_FOLDER(init_draws_batches_that_the_weights_have_not_had);
 }

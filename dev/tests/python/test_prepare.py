@@ -134,7 +134,9 @@ def test_files_named_for_validation_are_held_out(run, tmp_path, name):
     train, val = (tokenizer.decode(ids.tolist(), skip_special_tokens=False) for ids in read_shards(out))
     assert (train, val) == (JOINED, "<|endoftext|>ZZZ" * 9)
     assert tokenizer.token_to_id("ZZ") is None
-    assert "QQQ" in decoded(run(tmp_path / "set", "--val-fraction", 0.1))
+    pooled = decoded(run(tmp_path / "set", "--val-fraction", 0.1))
+    assert "ZZZ" in pooled
+    assert "QQQ" not in pooled
 
 
 def test_shards_hold_the_tokenizers_own_split(run, text, monkeypatch):
@@ -333,6 +335,21 @@ def test_a_csv_with_another_field_and_a_long_cell(run, tmp_path):
     with pytest.raises(SystemExit, match=r"'text'.*'id, story'.*--text-field"):
         run(tmp_path / "in.csv")
     assert decoded(run(tmp_path / "in.csv", "--text-field", "story")) == "<|endoftext|>" + story
+
+
+def test_a_checkouts_pictures_are_skipped_and_its_lfs_pointers_refused(run, tmp_path, capsys):
+    (tmp_path / "in").mkdir()
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+    files = {"a.jsonl": LINES.encode(), "b.png": b"\x89PNG\0", "c.pdf": b"%PDF-1.4 text", "d.jpg": pointer}
+    for name, content in files.items():
+        (tmp_path / "in" / name).write_bytes(content)
+    assert decoded(run(tmp_path / "in")) == JOINED
+    assert "skipped 3 of the files" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match=r"c\.pdf: expected text"):
+        run(tmp_path / "in/c.pdf")
+    (tmp_path / "in/e.jsonl").write_bytes(pointer)
+    with pytest.raises(SystemExit, match=r"e\.jsonl: is a Git LFS pointer"):
+        run(tmp_path / "in")
 
 
 def test_a_folder_of_windows_text_files(run, tmp_path):

@@ -63,9 +63,8 @@ def test_the_layouts_that_the_trainers_are_held_to(layout, prepared, tmp_path, m
     sources, files = (side.split() for side in layout.split("|"))
     wanted = {}
     for letter, entry in zip(LETTERS, files, strict=False):
-        names, wanted[letter] = entry.split(":")
-        for name in names.split("="):
-            write(tmp_path / name, letter * SIZE)
+        name, wanted[letter] = entry.split(":")
+        write(tmp_path / name, letter * SIZE)
     monkeypatch.chdir(tmp_path / sources.pop(0)[1:] if sources[0].startswith("@") else tmp_path)
     train, val = prepared(*sources)
     assert {letter: fate(letter, train, val) for letter in wanted} == wanted
@@ -118,7 +117,8 @@ def test_no_held_out_file_is_trained_on_and_every_training_file_is(seed, prepare
     assert set(train) == letters["train"]
     assert set(val) == letters["val"] if letters["val"] else set(val) <= letters["train"]
 
-    options = flags({**SMALL, "batch": 400, "seq-len": 4, "out": tmp_path / "dump"})
+    write(other := tmp_path / "other.txt", "." * SIZE)  # since a file of one letter repeats its own last tenth
+    options = flags({**SMALL, "batch": 400, "seq-len": 4, "val-data": other, "out": tmp_path / "dump"})
     subprocess.run([ROOT / "train_moe", "dump", "--data", *sources, *options], check=True)
     assert set(letters_in(read_tensors(tmp_path / "dump", ("inputs",))[0]["inputs"])) == letters["train"]
 
@@ -133,22 +133,21 @@ def test_each_source_gives_its_own_share_of_the_held_out_text(prepared, tmp_path
     assert prepared(*sources, "--val-fraction", 0.5)[1] == {"A": 5000, "B": 50}
 
 
-def test_a_copy_in_another_form_and_a_link_are_left_out(prepared, tmp_path, capsys):
-    for name, letter in {
-        "train.txt": "A",
-        "val.csv": "B",
-        "backup.jsonl.zst": "B",
-        "far/test.txt": "C",
-    }.items():
-        write(tmp_path / "D" / name, letter * SIZE)
-    (tmp_path / "D/far").rename(tmp_path / "far")
+def test_the_trainer_cuts_copies_of_held_out_files_from_the_shards(tool, tmp_path):
+    rng = random.Random(0)
+    own, val, test = ("".join(rng.choices(letters, k=2000)) for letters in ("AB", "CDEF", "GHIJ"))
+    for name, text in {"train.txt": own, "val.csv": val, "backup.jsonl.zst": val}.items():
+        write(tmp_path / "D" / name, text)
+    write(tmp_path / "far/test.txt", test)
     (tmp_path / "D/linked").symlink_to("../far")
     (tmp_path / "D/all.txt").symlink_to("../far/test.txt")
     (tmp_path / "D/loop").symlink_to(".")
-    assert prepared(tmp_path / "D") == [{"A": SIZE}, {"B": SIZE}]
-    notes = capsys.readouterr().err
-    assert "test.txt, named for testing" in notes
-    assert "all.txt and 1 more, with the same text" in notes
+    byte_tokenizer().save(str(tmp_path / "bytes.json"))
+    shards = tmp_path / "shards"
+    tool(prepare, tmp_path / "D", "--tokenizer", tmp_path / "bytes.json", "--separator", "|", "--out", shards)
+    options = flags({**SMALL, "batch": 400, "seq-len": 4, "out": tmp_path / "dump"})
+    subprocess.run([ROOT / "train_moe", "dump", "--data", shards, *options], check=True)
+    assert set(letters_in(read_tensors(tmp_path / "dump", ("inputs",))[0]["inputs"])) == {"A", "B"}
 
 
 def test_a_split_that_leaves_too_little_is_named_with_the_way_round(prepared, tmp_path, capsys):
@@ -159,5 +158,5 @@ def test_a_split_that_leaves_too_little_is_named_with_the_way_round(prepared, tm
     write(tmp_path / "train/0.txt", "")
     with pytest.raises(SystemExit, match=r"too little text.*Names split this data.*--val-fraction"):
         prepared(tmp_path)
-    assert set(prepared(tmp_path, "--val-fraction", 0.1)[0]) == {"A", "B"}
-    assert "names do not count" in capsys.readouterr().err
+    assert set(prepared(tmp_path, "--val-fraction", 0.1)[0]) == {"A"}
+    assert "0.txt, named for testing" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "moe/files/tokenizer.h"
 
@@ -93,6 +94,19 @@ void write_shard(const char *path, ShardKind kind, const int32_t *ids, size_t co
     close_string(out);
     write_file(path, bytes, size);
     free(bytes);
+}
+
+char *random_letters(size_t count) {
+    char *text = until_test_ends(allocate(count + 1, 1));
+    for (size_t i = 0; i < count; i++) text[i] = (char)(i % 51 == 50 ? '\n' : random_int('a', 'z'));
+    return text;
+}
+
+void write_text(const char *path, const char *text) {
+    for (const char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        (void)mkdir(until_test_ends(format("%.*s", (int)(slash - path), path)), 0777);
+    }
+    write_file(path, text, strlen(text));
 }
 
 int32_t *random_ids(size_t count, int vocab_size) {

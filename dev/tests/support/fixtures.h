@@ -17,6 +17,8 @@ bool same_tensors(const char *path, const char *other, const char *prefix);
 
 typedef enum { BARE_IDS, SHARD_16, SHARD_32 } ShardKind;
 void write_shard(const char *path, ShardKind kind, const int32_t *ids, size_t count);
+char *random_letters(size_t count);                   // which no model can predict, in lines of 50
+void write_text(const char *path, const char *text);  // and makes its folders
 int32_t *random_ids(size_t count, int vocab_size);
 // A byte-level BPE, from each token's bytes, separated by '|'. "*" stands for all 256 bytes, a token in angle
 // brackets is special, and any two tokens that make up another merge into it: "*|th|he|the|</s>" has 260.

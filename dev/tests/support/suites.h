@@ -18,6 +18,7 @@ void layer_tests(void);
 void file_tests(void);
 void data_tests(void);
 void split_tests(void);
+void held_out_tests(void);
 void mix_tests(void);
 void tour_tests(void);
 void plain_tests(void);

@@ -1,0 +1,100 @@
+#include "moe/run/data_lines.h"
+
+#include "moe/base/util.h"
+#include "moe/files/overlap.h"
+
+static void print_line(const char *before, const char *path, const char *after) {
+    fputs(before, stderr);
+    print_escaped(stderr, path);
+    fputs(after, stderr);
+}
+
+static void print_files(const char *label, const Data *parts) {
+    int others = 0;
+    for (int i = 1; i < parts->file_count; i++)
+        others += parts->files[i].identity != parts->files[i - 1].identity;
+    print_line(label, first_path(parts), "");
+    if (others == 1) print_line(" and ", parts->files[parts->file_count - 1].name.path, "");
+    if (others > 1) fprintf(stderr, " and %d more files", others);
+    fputc('\n', stderr);
+}
+
+static void print_left_out(int count, const char *reason) {
+    if (count) fprintf(stderr, "note    left out %d file%s %s\n", count, count > 1 ? "s" : "", reason);
+}
+
+static void print_sides(const Dataset *d, const Options *o) {
+    fprintf(stderr, "data    %zu tokens to train on, %zu %s, vocabulary %d\n", d->train.count, d->val.count,
+            d->leaks ? "to score" : "held out", o->vocab_size);
+    print_files("        training: ", &d->stream);
+    print_files(d->val_files.files ? "        validation: " : "        validation: a tenth of the text, in ",
+                &d->val_stream);
+    if (!d->is_too_large && !d->cannot_cut) {
+        fprintf(stderr,
+                "        set aside: %zu %s of the training text, which repeat validation or test text\n",
+                d->set_aside, d->files.files->width == 1 ? "bytes" : "tokens");
+    }
+}
+
+static void print_doubts(const Dataset *d) {
+    if (d->is_too_large) {
+        fprintf(stderr,
+                "note    the data is over %s, so no repeats are cut from it. Of an even sample of the "
+                "training text, %.3g%% is in the validation text\n",
+                human_bytes(MOST_CHECKED_BYTES).text, 100 * d->share_seen);
+    }
+    if (d->past_is_unknown) {
+        fputs(
+            "note    the checkpoint's own data has moved or changed, so nothing shows whether it held the "
+            "validation text\n",
+            stderr);
+    }
+    if (!d->leaks) return;
+    fputs("warning: the validation text is not held out, so its loss will be too good: ", stderr);
+    if (d->cannot_cut) fputs("the training text repeats it, or the test text, almost throughout\n", stderr);
+    if (!d->cannot_cut)
+        fputs("these weights train on some of it, or have. Give --val-data that they have not seen\n",
+              stderr);
+}
+
+// Text that is repeated many times is learnt by heart, as a small source with a large weight soon is.
+static void print_passes(const Dataset *d, const Options *o) {
+    double tokens = (double)o->steps * o->micro_batches * o->batch * o->seq_len;
+    if (!o->mix)
+        fprintf(stderr, "        the run makes %.2f passes over the training text\n",
+                tokens / (double)d->train.count);
+    for (int i = 0; i < d->mix.count; i++) {
+        MixedSource s = d->mix.sources[i];
+        fprintf(stderr, "%-8spath %d: %.3g%% of the windows, which is %.2f passes over its %zu tokens\n",
+                i ? "" : "mix", i + 1, 100 * s.share, s.share * tokens / (double)MAX(1, s.range.count),
+                s.range.count);
+    }
+}
+
+static void note_raw_records(const Data *data) {
+    for (int i = 0; i < data->file_count; i++) {
+        if (!has_extension(data->files[i].name.path, "jsonl|ndjson|json|csv|tsv")) continue;
+        print_line("note    ", data->files[i].name.path,
+                   " is read as raw text, keys and quotes too. data/prepare.py takes just its text field\n");
+        return;
+    }
+}
+
+void dataset_describe(const Dataset *d, const Options *o) {
+    if (o->command == TRAIN) {
+        print_sides(d, o);
+        print_passes(d, o);
+        print_doubts(d);
+        print_left_out(d->other_splits, "named for validation or testing");
+    }
+    if (o->command == EVAL && d->other_splits) print_files("data    scoring only ", &d->stream);
+    print_left_out(d->repeats, "given a second time");
+    if (d->skipped.count) {
+        fprintf(stderr, "note    skipped %d file%s not %s", d->skipped.count,
+                d->skipped.count > 1 ? "s that are" : " that is",
+                d->files.files->width == 1 ? "text" : "token ids");
+        print_line(d->skipped.count > 1 ? ", such as " : ": ", d->skipped.example, "\n");
+    }
+    note_raw_records(&d->files);
+    note_raw_records(&d->val_files);
+}
