@@ -23,10 +23,29 @@ static void keep_shares(Session *s) {
     }
 }
 
-// Returns the step's time in seconds.
-static double take_step(Session *s) {
+// What surrounds the steps. Only the lead rank has a folder and a display.
+typedef struct {
+    RunFolder folder;
+    Saver saver;
+    Best best;
+    Health health;
+    double step_seconds, validation_seconds;  // in all
+    double last_seconds;
+    bool is_unlogged;  // the last step
+} Run;
+
+static void log_last_step(Run *run, const Session *s) {
+    if (!run->is_unlogged) return;
+    run->is_unlogged = false;
+    log_step(run->folder.metrics, s, run->last_seconds);
+    run_flush(&run->folder);
+    health_check(stderr, &run->health, &s->report, s->position.step, &s->o);
+    progress_step(s, run->last_seconds);
+}
+
+static void take_step(Run *run, Session *s) {
     const Backend *backend = s->backend;
-    int step = ++s->position.step;
+    int step = s->position.step + 1;
     double start = seconds_now();
     for (int index = ranks.rank; index < s->o.micro_batches; index += ranks.count) {
         threads_keep_pace();
@@ -35,29 +54,22 @@ static double take_step(Session *s) {
         backend->backward(s->model);
     }
     backend->update(s->model, step, learning_rate(&s->o, s->position.ramp, step));
+    log_last_step(run, s);  // while a GPU works: only the report waits for it
     backend->report(s->model, &s->report);
+    s->position.step++;
     ranks_sum(s->report.traffic, TRAFFIC_COUNTS);
     if (s->position.shares) keep_shares(s);
     s->position.drawn.batches++;
     s->position.drawn.windows += (uint64_t)s->o.micro_batches * s->o.batch;
     s->position.tokens += (uint64_t)s->report.tokens;
-    return seconds_now() - start;
+    run->step_seconds += run->last_seconds = seconds_now() - start;
 }
-
-// What surrounds the steps. Only the lead rank has a folder and a display.
-typedef struct {
-    RunFolder folder;
-    Saver saver;
-    Best best;
-    Health health;
-    double step_seconds, validation_seconds;  // in all
-} Run;
 
 static void require_finite(const Run *run, double value, const char *what, int step) {
     if (!isfinite(value)) saver_abandon(&run->saver, step, what);
 }
 
-static void record_step(Run *run, const Session *s, double seconds) {
+static void check_step(Run *run, const Session *s) {
     const Report *report = &s->report;
     int step = s->position.step;
     require_finite(run, report->loss, "loss", step);
@@ -69,10 +81,7 @@ static void record_step(Run *run, const Session *s, double seconds) {
         progress_clear();
         saver_warn(&run->saver);
     }
-    log_step(run->folder.metrics, s, seconds);
-    run_flush(&run->folder);
-    health_check(stderr, &run->health, report, step, &s->o);
-    progress_step(s, seconds);
+    run->is_unlogged = true;
 }
 
 static Score validate(Run *run, Session *s) {
@@ -108,11 +117,12 @@ static Score run_steps(Run *run, Session *s) {
     if (!is_done) best_offer(&run->best, &run->saver, s, score.loss);
     int every = steps_between_validations(s);
     for (bool last = is_done; !last;) {
-        double seconds = take_step(s);
+        take_step(run, s);
         int step = s->position.step;
-        run->step_seconds += seconds;
-        if (is_lead()) record_step(run, s, seconds);
-        if (step == o->steps || (every > 0 && step % every == 0)) score = validate(run, s);
+        if (is_lead()) check_step(run, s);
+        bool validates = step == o->steps || (every > 0 && step % every == 0);
+        if (!s->device.is_gpu || validates || o->keep_every > 0) log_last_step(run, s);
+        if (validates) score = validate(run, s);
         saver_keep_weights(&run->saver, s);
 
         // Signals and clocks differ between ranks, so they vote.
@@ -120,7 +130,10 @@ static Score run_steps(Run *run, Session *s) {
         double votes[VOTES] = {[STOP] = stop_requested(), [SAVE] = is_lead() && saver_is_due(&run->saver, s)};
         ranks_sum(votes, VOTES);
         last = votes[STOP] > 0 || step == o->steps;
-        if (last || votes[SAVE] > 0) saver_write(&run->saver, s);
+        if (last || votes[SAVE] > 0) {
+            log_last_step(run, s);
+            saver_write(&run->saver, s);
+        }
         fflush(stderr);
     }
     saver_commit(&run->saver);

@@ -23,7 +23,7 @@ static DeviceInfo measure(const Backend *backend, Options o) {
 
 static bool fits(DeviceInfo device, double share) {
     double room = device.is_gpu ? (double)device.free_bytes : memory_limit("").amount;
-    return (double)device.bytes <= share * room;
+    return (double)(device.bytes + (share < 1 ? device.spare_bytes : 0)) <= share * room;
 }
 
 // The largest divisor of --batch that fits in this share of the memory, or 0.

@@ -194,6 +194,9 @@ static void sampling_follows_its_options(void) {
     CHECK(strcmp(sample_text("--length 9 --prompt Hi"), sample_text("--length 9 --prompt-ids 72,105")) == 0);
     CHECK(strcmp(sample_text("--length 0 --prompt '--žluť 日本語'"), "--žluť 日本語\n") == 0);
 
+    CHECK(contains(succeeds("train_moe sample --checkpoint run --top-k 3 --length 1").err,
+                   "--top-k 3 changes the routing|--top-p"));
+
     const char *longer = sample_text("--length 9 --prompt 'past the context 12345678'");
     CHECK(strcmp(longer + strlen("past the context "), sample_text("--length 9 --prompt 12345678")) == 0);
 }

@@ -109,6 +109,69 @@ static void another_seed_starts_new_epochs(void) {
     succeeds("train_moe --init run --data text.txt --steps 1 --out tuned");
 }
 
+// Each id of these shards is its own position. A step has 12 windows, and 6 steps take 40% of each
+// source's 90.
+static void other_weights_go_on_from_each_sources_place(void) {
+    enum { EACH = 728 };
+    int32_t ids[2 * EACH + 9];
+    for (int i = 0; i < 2 * EACH + 9; i++) ids[i] = i;
+    write_shard("a.bin", SHARD_16, ids, EACH);
+    write_shard("b.bin", SHARD_16, ids + EACH, EACH);
+    write_shard("other.bin", SHARD_16, ids + 2 * (size_t)EACH, 9);
+    const char *data = "--data a.bin b.bin --val-data other.bin";
+    const char *dump = "train_moe dump %s --mix %s --checkpoint run --out dump";
+    succeeds("train_moe " MICRO
+             " %s --mix 1,1 --vocab-size 1465 --batch 12 --windows shuffled --steps 1 --length 0 --out run",
+             data);
+    bool seen[2 * EACH] = {0};
+    for (int step = 2; step <= 12; step++) {
+        const char *mix = step <= 6 ? "1,1" : step <= 10 ? "2,1" : "1,3";
+        succeeds(dump, data, mix);
+        const double *inputs = read_tensor("dump", "inputs", NULL);
+        for (int i = 0; i < 12 * 8; i++) {
+            CHECK(!seen[(int)inputs[i]]);
+            seen[(int)inputs[i]] = true;
+        }
+        succeeds("train_moe --resume run --length 0 --steps %d --mix %s", step, mix);
+    }
+}
+
+static void weights_follow_their_paths(void) {
+    write_sources();
+    succeeds(TRAIN_ON THREE "--mix 1,2,5 --steps 1 --out run");
+    succeeds("train_moe --resume run --steps 2 --data digits.txt ./lower.txt upper/");
+    CHECK(strcmp(read_metadata("run" SAVED, "mix"), "5,1,2") == 0);
+    refuses(2, "is for other paths|give --mix",
+            "train_moe --resume run --steps 3 --data text.txt digits.txt upper");
+}
+
+static void a_source_with_no_validation_files_has_a_loss_too(void) {
+    write_text("wiki/train.txt", random_letters(900));
+    write_text("wiki/val.txt", random_letters(300));
+    CHECK(contains(succeeds(TRAIN_ON "text.txt wiki --mix 1,1 --steps 1 --out run").err,
+                   "18900 tokens to train on, 2300 held out"));
+    const char *first = last_validation("run");
+    CHECK(loss_on(first, "wiki") > 5 && loss_on(first, "text.txt") > 5);
+    succeeds("train_moe --resume run --steps 2 --lr 0");
+    CHECK(strcmp(strstr(first, "sources"), strstr(last_validation("run"), "sources")) == 0);
+}
+
+static void a_dump_has_the_next_steps_gradient_under_the_steps_scope(void) {
+    succeeds(TRAIN_ON "text.txt --aux-scope step --aux-weight 1 --precision fp32 --steps 3 --out run");
+    succeeds(
+        "train_moe dump --checkpoint run --data text.txt --out dump && train_moe --resume run --steps 4");
+    TensorFile file = tensors_open("dump");
+    double squares = 0;
+    for (const Tensor *t = file.tensors; t < file.tensors + file.tensor_count; t++) {
+        const double *values = read_tensor("dump", t->name, NULL);
+        for (size_t i = 0; i < shape_size(t->shape) && strncmp(t->name, "grad.", 5) == 0; i++)
+            squares += values[i] * values[i];
+    }
+    tensors_close(&file);
+    const char *line = strstr(read_file("run" LOG, NULL), "{\"step\": 4");
+    CHECK_NEAR(sqrt(squares), number_after(line, "\"grad_norm\": "), 1e-4);
+}
+
 static void wrong_weights_are_refused(void) {
     write_sources();
     const char *const wrong[] = {"", "1,,1", "1,1,", "1,-1,1", "1,nan,1", "inf,1,1", "1:1:1", "60%,30%,10%"};
@@ -178,6 +241,10 @@ void mix_tests(void) {
     RUN(each_source_is_shuffled_by_itself);
     RUN_IN_FOLDER(a_resumed_mix_gives_the_same_bytes);
     RUN_IN_FOLDER(another_seed_starts_new_epochs);
+    RUN_IN_FOLDER(other_weights_go_on_from_each_sources_place);
+    RUN_IN_FOLDER(weights_follow_their_paths);
+    RUN_IN_FOLDER(a_source_with_no_validation_files_has_a_loss_too);
+    RUN_IN_FOLDER(a_dump_has_the_next_steps_gradient_under_the_steps_scope);
     RUN_IN_FOLDER(wrong_weights_are_refused);
     RUN_IN_FOLDER(each_source_has_the_loss_that_it_has_alone);
     RUN_IN_FOLDER(one_held_out_text_has_one_loss);

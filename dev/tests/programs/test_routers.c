@@ -185,7 +185,18 @@ static void dense_layers_are_passed_over(void) {
     refuses(1, "0 dense layers, not 2", "%s --against routed", inspect);
 }
 
+// Every expert takes every token, so training and evaluation route alike, given room for more than k picks.
+static void eval_of_expert_choice_has_room_for_its_capacity(void) {
+    succeeds(TRAIN_MICRO
+             " --routing expert --top-k 1 --capacity-factor 4 --steps 60 --lr 0.02 --length 0 --out run");
+    const char *eval = "train_moe eval --checkpoint run --data text.txt %s";
+    const char *usual = succeeds(eval, "").out;
+    CHECK(strcmp(usual, succeeds(eval, "--top-k 4").out) == 0);
+    CHECK(number_after(succeeds(eval, "--capacity-factor 1").out, ": ") > number_after(usual, ": "));
+}
+
 void router_tests(void) {
+    RUN_IN_FOLDER(eval_of_expert_choice_has_room_for_its_capacity);
     RUN_IN_FOLDER(inspect_shows_which_expert_takes_what);
     RUN_IN_FOLDER(inspect_writes_json);
     RUN_IN_FOLDER(two_checkpoints_agree_on_a_share_of_the_picks);

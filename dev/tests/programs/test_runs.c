@@ -194,6 +194,39 @@ static void a_fine_tune_that_ruins_its_model_says_so(void) {
     CHECK(!exists("tuned/good-step-0.safetensors"));
 }
 
+// The letters' frequencies are learnt at once. After that there is nothing to learn but the text itself.
+static void a_run_that_overfits_keeps_and_names_its_best_weights(void) {
+    write_text("few.txt", random_letters(400));
+    write_text("val.txt", random_letters(400));
+    const char *train =
+        "train_moe " MICRO
+        " --batch 8 --data few.txt --val-data val.txt --lr 0.02 --warmup 0 --final-lr 1 --length 0";
+    Outcome got = succeeds("%s --steps 200 --out run", train);
+    CHECK(contains(got.err, "makes 32.00 passes") &&
+          contains(got.out, "use the best|best        run/best.safetensors"));
+    double lowest = INFINITY;
+    for (int step = 25; step <= 200; step += 25) {
+        lowest = fmin(lowest, number_after(read_file("run" LOG, NULL),
+                                           until_test_ends(format("{\"step\": %d, \"val_loss\": ", step))));
+    }
+    CHECK(occurrences(read_file("run" LOG, NULL), "val_loss") == 8 &&
+          number_after(got.out, "validation loss ") > lowest + 0.1);
+    const char *again =
+        "train_moe --init run/best.safetensors --data few.txt --val-data val.txt --lr 0 --steps 1";
+    CHECK_NEAR(number_after(succeeds("%s", again).out, "validation loss "), lowest, 0.01);
+
+    // The best may be the weights that a run resumes from, or those from before that.
+    int best = (int)strtol(read_metadata("run/best.safetensors", "step"), NULL, 10);
+    CHECK(!contains(succeeds("%s --steps %d --out parts", train, best).out, "best") &&
+          !exists("parts/best.safetensors"));
+    succeeds("train_moe --resume parts --steps 150 && train_moe --resume parts --steps 200");
+    CHECK(same_tensors("run/best.safetensors", "parts/best.safetensors", "param."));
+    CHECK(contains(succeeds("train_moe --resume parts --steps 201 --val-data text.txt").err,
+                   "is now good-step-"));
+    CHECK(same_tensors("run/best.safetensors",
+                       until_test_ends(format("parts/good-step-%d.safetensors", best)), "param."));
+}
+
 static double validation_loss(const char *command, const char *options) {
     succeeds("rm -rf run; %s --steps 1 --lr 0 --length 0 --out run %s", command, options);
     return logged(1, "val_loss");
@@ -338,6 +371,7 @@ static void a_timing_run_writes_no_checkpoint(void) {
 }
 
 void run_tests(void) {
+    RUN_IN_FOLDER(a_run_that_overfits_keeps_and_names_its_best_weights);
     RUN_IN_FOLDER(a_timing_run_writes_no_checkpoint);
     RUN_IN_FOLDER(a_far_worse_checkpoint_does_not_replace_the_only_good_one);
     RUN_IN_FOLDER(a_fine_tune_that_ruins_its_model_says_so);
