@@ -95,6 +95,9 @@ in_wheel = $(call holding,$(1),$(addsuffix /*,$(shell $(PYTHON) -c 'import nvidi
 CUBLAS_WHEEL := $(if $(CUDA_INCLUDE),$(if $(wildcard $(CUDA_INCLUDE)/cublasLt.h),,$(call in_wheel,include/cublasLt.h)))
 library = $(foreach path,$(firstword $(wildcard $(1))),-Xlinker $(path) $(call rpath,$(abspath $(dir $(path)))))
 CUBLAS_LIBS = $(or $(call library,$(addsuffix /lib*/libcublasLt.so*,$(or $(CUBLAS_WHEEL),$(dir $(CUDA_INCLUDE))))),-lcublasLt)
+CUDA_MAJOR = $(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
+CHECK_WHEEL = $(if $(CUBLAS_WHEEL),$(if $(wildcard $(CUBLAS_WHEEL)/lib*/libcublasLt.so.$(CUDA_MAJOR)),,\
+    $(error nvcc is for CUDA $(CUDA_MAJOR), but the cuBLAS in $(CUBLAS_WHEEL) is for another version. Install a pair that match)))
 
 # Without NCCL, or with NCCL_HOME= , the trainer runs on one GPU only.
 ifeq ($(origin NCCL_HOME),undefined)
@@ -131,7 +134,7 @@ $(BUILD)/toolkit: FORCE
 	$(call stamp,$(HAVE_CUDA) $(NCCL_HOME) $(CUDA_ARCHS) $(TUNE) $(NVCC_EXTRA))
 
 $(BUILD)/%.cuda.o: %.cu $(BUILD)/toolkit
-	@mkdir -p $(@D)
+	@mkdir -p $(@D) $(CHECK_WHEEL)
 	$(NVCC) $(NVCC_FLAGS) $(DEPEND) -c $< -o $@
 
 $(BUILD)/%.cuda: $(BUILD)/%.cuda.o $(BUILD)/libmoe.a

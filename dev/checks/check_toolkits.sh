@@ -18,6 +18,10 @@ echo "toolkit: the architectures"
 [ "$(chosen_for '86 89')" = '86 89' ]
 [ "$(chosen_for 120)" = '75 80 90' ]
 
+echo "toolkit: a wheel for another version"
+mkdir -p "$dir/wheel/lib" && touch "$dir/wheel/lib/libcublasLt.so.13"
+[[ $(build -B "$dir/train_moe.cuda.o" CUBLAS_WHEEL="$dir/wheel" 2>&1 || true) == *"CUDA 12"*"another version"* ]]
+
 echo "toolkit: conda's 12.4"
 # The PTX for cards after Hopper is left to a small program: below, the trainer takes the same branches for sm_80.
 MAKE="dev/checks/silently.sh $MAKE" build "$dir/train_moe_cuda" "$dir/dev/emu/device.o" CUDA_ARCHS=90 \

@@ -7,7 +7,7 @@
 : "${MAKE:?}" "${BUILD:?}" "${CUDA_HOME:?}" "${PYTHON:?}" "${CHOSEN:?}" "${CAPABILITY:?}" "${SECONDS_LEFT:?}" "${SKIPPED:?}"
 : "${LOGS:?}"
 SMALL_STEPS=$(dirname "$0")/small_steps.sh
-TRAINER_KERNELS='^_Z(N6hopper)?L?[0-9]+[a-z_]+_kernel' # their mangled names, but not cuBLASLt's
+TRAINER_KERNELS='^_Z(N6hopper|N7in_bf16|N7in_fp32)?L?[0-9]+[a-z_]+_kernel' # their mangled names, but not cuBLASLt's
 
 # Each is built with `make TUNE=...`, which sets members of `Tuning` in moe/cuda/tuning.cuh.
 TUNINGS=(

@@ -106,9 +106,8 @@ static void run() {
 
 namespace combining {
 
-static Input<float> residual;
-static Input<bf16> y;
-static float *out;
+static Input<bf16> residual, y;
+static bf16 *out;
 
 static void reference(size_t n, double *row) {
     for (size_t c = 0; c < C; c++) {
@@ -117,27 +116,28 @@ static void reference(size_t n, double *row) {
     }
 }
 
-static __global__ void scatter_kernel(float *out, const bf16 *y, Dispatch d, int e, int C) {
+static __global__ void scatter_kernel(bf16 *out, const bf16 *y, Dispatch d, int e, int C) {
     for (size_t p = d.start[e] + blockIdx.x; p < (size_t)d.start[e + 1]; p += gridDim.x) {
-        float *row = out + (size_t)d.token[p] * C;
-        for (int c = (int)threadIdx.x; c < C; c += BLOCK) row[c] += (float)y[p * C + c];
+        bf16 *row = out + (size_t)d.token[p] * C;
+        for (int c = (int)threadIdx.x; c < C; c += BLOCK)
+            row[c] = (bf16)((float)row[c] + (float)y[p * C + c]);
     }
 }
 
 // Each pick adds itself to its token. No token picks an expert twice, so one expert at a time cannot collide.
 static void scatter_by_expert() {
-    CUDA_CHECK(cudaMemcpyAsync(out, residual.device, N * C * sizeof(float), cudaMemcpyDefault, stream));
+    CUDA_CHECK(cudaMemcpyAsync(out, residual.device, N * C * sizeof(bf16), cudaMemcpyDefault, stream));
     for (int e = 0; e < shape.E; e++) {
         LAUNCH(scatter_kernel, 8 * card.sm_count, BLOCK, 0, stream, out, y.device, routing, e, shape.C);
     }
 }
 
-static __global__ void token_kernel(float *out, const float *residual, const bf16 *y, Dispatch d, int C) {
+static __global__ void token_kernel(bf16 *out, const bf16 *residual, const bf16 *y, Dispatch d, int C) {
     size_t n = blockIdx.x;
     for (int c = (int)threadIdx.x; c < C; c += BLOCK) {
-        float total = residual[n * C + c];
+        float total = (float)residual[n * C + c];
         for (int i = 0; i < d.kept[n]; i++) total += (float)y[(size_t)d.place[n * d.slots + i] * C + c];
-        out[n * C + c] = total;
+        out[n * C + c] = (bf16)total;
     }
 }
 
@@ -154,16 +154,16 @@ static void vectorized() {
 }
 
 static const Variant variants[] = {
-    {"scatter_by_expert", scatter_by_expert, FP32_TOLERANCE},
-    {"gather_by_token", gather_by_token, FP32_TOLERANCE},
-    {"vectorized", vectorized, FP32_TOLERANCE},
+    {"scatter_by_expert", scatter_by_expert, 4 * BF16_ROUNDING},  // it rounds after each pick
+    {"gather_by_token", gather_by_token, BF16_ROUNDING},
+    {"vectorized", vectorized, BF16_ROUNDING},
 };
 
 static void set_up_and_climb() {
-    residual = random_input<float>(N * C);
+    residual = random_input<bf16>(N * C);
     y = random_input<bf16>(P * C);
-    out = tensor_of<float>(N * C);
-    UsefulWork work = {0, (double)(P * C * sizeof(bf16) + 2 * N * C * sizeof(float))};
+    out = tensor_of<bf16>(N * C);
+    UsefulWork work = {0, (double)((P + 2 * N) * C * sizeof(bf16))};
     climb(shape.name, shape.timed, work, N, {Output(out, C)}, reference, variants);
 }
 

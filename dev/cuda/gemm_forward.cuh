@@ -10,7 +10,7 @@
 namespace gemm_forward {
 
 static Input<bf16> x, up;
-static Experts<bf16> ex;
+static Experts ex;
 static bf16 *gathered;  // [P, C]
 
 static void reference(size_t p, double *pre) {
@@ -20,7 +20,7 @@ static void reference(size_t p, double *pre) {
     for (size_t f = 0; f < F; f++) pre[U + f] = sorted.gate[p] * pre[f] / (1 + exp(-pre[f])) * pre[F + f];
 }
 
-static __global__ void swiglu_kernel(Experts<bf16> ex, Picks picks) {
+static __global__ void swiglu_kernel(Experts ex, Picks picks) {
     size_t p = grid_warp();
     if (p >= (size_t)picks.start[picks.E]) return;
     for (int f = 8 * lane_id(); f < ex.F; f += WARP_COLUMNS) {
@@ -44,7 +44,7 @@ struct Square {
     const bf16 *weights;  // the expert's, from that column's row on
 };
 
-DEVICE Square find_square(const Experts<bf16> &ex, const Picks &picks, int side) {
+DEVICE Square find_square(const Experts &ex, const Picks &picks, int side) {
     int across = (ex.U - 1) / side + 1, column = (int)blockIdx.x % across * side;
     Segment segment = find_segment(picks, (int)blockIdx.x / across, side);
     return {segment, column, ex.up.rounded + ((size_t)segment.expert * ex.U + column) * ex.C};
@@ -53,7 +53,7 @@ DEVICE Square find_square(const Experts<bf16> &ex, const Picks &picks, int side)
 // ---------------------------------------------------------------------------------------------------------
 
 // A warp takes a row of a 32 x 32 square, and a lane a column.
-static __global__ void __launch_bounds__(1024) naive_kernel(Experts<bf16> ex, const bf16 *x, Picks picks) {
+static __global__ void __launch_bounds__(1024) naive_kernel(Experts ex, const bf16 *x, Picks picks) {
     Square square = find_square(ex, picks, 32);
     if (warp_id() >= square.segment.count) return;
     size_t p = square.segment.first + warp_id();
@@ -71,7 +71,7 @@ static void naive() {
 }
 
 template <int PADDING>
-static __global__ void __launch_bounds__(1024) tiled_kernel(Experts<bf16> ex, const bf16 *x, Picks picks) {
+static __global__ void __launch_bounds__(1024) tiled_kernel(Experts ex, const bf16 *x, Picks picks) {
     __shared__ float a[32][32], b[32][32 + PADDING];
     Square square = find_square(ex, picks, 32);
     if (square.segment.count <= 0) return;
@@ -108,19 +108,13 @@ static void padded() {
 // ---------------------------------------------------------------------------------------------------------
 
 // The epilogue: stores a warp's accumulator, whose corner is at this row and column of the square.
-DEVICE void store_accumulator(const Experts<bf16> &ex, Square square, Accumulator<64, 64> &acc, int top,
-                              int side) {
-    auto results = warp_results(acc, top, square.column + side);
-    int u = results.column();
-    auto nothing = [](int) { return 0; };
-    results.for_each_row(nothing, [&](int row, Result result, int) {
-        if (row >= square.segment.count) return;
-        store(ex.pre + (size_t)(square.segment.first + row) * ex.U + u, result.values(), ex.U - u);
-    });
+DEVICE void store_accumulator(const Experts &ex, Square square, Accumulator<64, 64> &acc, int top, int side) {
+    run_epilogue<64>(StoreRows{ex.pre, ex.U, nullptr}, {square.segment, square.segment.count, ex.U, nullptr},
+                     warp_results(acc, top, square.column + side));
 }
 
 // Four warps share a 128 x 128 square.
-static __global__ void __launch_bounds__(128) mma_kernel(Experts<bf16> ex, const bf16 *x, Picks picks) {
+static __global__ void __launch_bounds__(128) mma_kernel(Experts ex, const bf16 *x, Picks picks) {
     __shared__ Tile<128, 64> a_tile, b_tile;
     Square square = find_square(ex, picks, 128);
     if (square.segment.count <= 0) return;
@@ -152,7 +146,7 @@ static void mma_sync() {
     swiglu();
 }
 
-GEMM_KERNEL pipelined_kernel(Experts<bf16> ex, const bf16 *x, Picks picks) {
+GEMM_KERNEL pipelined_kernel(Experts ex, const bf16 *x, Picks picks) {
     int across = (ex.U - 1) / TILE_N + 1, column = (int)blockIdx.x % across * TILE_N;
     Segment segment = find_segment(picks, (int)blockIdx.x / across, TILE_M);
     if (segment.count <= 0) return;
@@ -176,7 +170,7 @@ static void pipelined() {
 // of the weights as it loads them, so that a warp ends with both inputs of an activation, and its epilogue
 // applies it.
 static void fused() {
-    expert_up<SWIGLU>(ex, x.device, picks);
+    expert_up(ex, x.device, picks);
 }
 
 // On Hopper, `fused` is held back by mma.sync itself: the warps that multiply must also fetch every fragment

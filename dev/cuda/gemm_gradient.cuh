@@ -91,12 +91,8 @@ DEVICE Operands operands_from(const Product &g, int u, int c) {
 
 // The epilogue: stores a warp's accumulator, whose corner is at this row and column of the gradient.
 DEVICE void store_accumulator(const Product &g, Accumulator<64, 64> &acc, int top, int side) {
-    auto results = partition<4>(warp_results(acc, top, side), g.C);
-    auto c = results.columns;
-    auto nothing = [](int) { return 0; };
-    results.for_each_row(nothing, [&](int u, Result result, int) {
-        if (u < g.U) store(gradient_at(g, u, 0), load(result, c), c);
-    });
+    SplitK whole = {gradient_at(g, 0, 0), nullptr, OVERWRITE, 0, 0};
+    run_epilogue<64>(StoreGradient{whole, g.C}, {{}, g.U, g.C, nullptr}, warp_results(acc, top, side));
 }
 
 // Four warps share a 128 x 128 square.
@@ -148,7 +144,7 @@ static void pipelined() {
 // uses split-K: it cuts a long sum into segments for separate blocks, and adds their results afterwards.
 static void with_split_k() {
     grouped_gemm("expert_dup", picks, transposed(by_pick(product.dy, product.U)),
-                 by_token(product.x, product.C), StoreGradient<bf16>{split, product.U, product.C});
+                 by_token(product.x, product.C), StoreGradient{split, product.C});
 }
 
 // On Hopper, `split_k` is held back by mma.sync, as the forward product is. wgmma can read transposed

@@ -8,8 +8,9 @@
 namespace layer {
 
 static Input<bf16> x, dout, up, down;
-static Experts<bf16> ex;
+static Experts ex;
 static bf16 *out;  // [N, C] the layer's output, or the gradient of x
+static bf16 *dlogits;
 static float *dgate, *workspace;
 static Router router;
 static RouterScratch scratch;
@@ -73,8 +74,8 @@ static void trainer_forward() {
 
 static void trainer_backward() {
     experts_backward(dgate, ex, OVERWRITE, workspace, dout.device, x.device, picks);
-    router_backward(scratch, dgate, router, 1, &options);
-    router_logits_backward(out, router, OVERWRITE, scratch, workspace, x.device, shape.C);
+    router_backward(dlogits, scratch, {dgate, dgate_parts(shape.F)}, router, 1, &options);
+    router_logits_backward(out, router, dlogits, x.device, shape.C);
     combine_alone(out, out, ex.y);
 }
 
@@ -112,15 +113,15 @@ static void set_up_router() {
     router.w.remainder = on_device(weight);
     for (size_t e = 0; e < E; e++) weight[e * C + e] = (bf16)ROUTER_WEIGHT;
     router.w.rounded = on_device(weight);
-    router.w.grad = tensor_of<float>(padded * C);
-    for (float **table : {&router.logits, &router.scores, &scratch.dlogits}) *table = tensor_of<float>(N * E);
+    router.partials = tensor_of<float>(2 * padded * C);
+    for (float **table : {&router.logits, &router.scores, &scratch.dscores}) *table = tensor_of<float>(N * E);
     for (float **list : {&router.total, &router.lse, &router.entropy}) *list = tensor_of<float>(N);
     router.share = tensor_of<float>(E);
     router.dispatch = routing;
     scratch.counts = tensor_of<int>(chunks * E);
     scratch.tallies = tensor_of<float>((chunks + 1) * (TALLY_LOAD + 2 * E));
     scratch.arrivals = arrivals;
-    scratch.split_dlogits = pool_take_zeros<bf16>(&tensors, N * 2 * padded);
+    dlogits = pool_take_zeros<bf16>(&tensors, N * 2 * padded);
     sums = pool_take_zeros<double>(&tensors, SUM_LOAD + E);
     options.dim = shape.C;
     options.experts = shape.E;
@@ -157,13 +158,12 @@ static void climb_backward() {
     dout = random_input<bf16>(N * C);
     ex.up.grad = tensor_of<float>(E * 2 * F * C);
     ex.down.grad = tensor_of<float>(E * C * F);
-    dgate = tensor_of<float>(P);
-    workspace = tensor_of<float>(
-        std::max(experts_workspace_size(picks.max_count, ex.C, ex.F, ex.U), 2 * C * padded_experts(shape.E)));
+    dgate = tensor_of<float>(P * dgate_parts(shape.F));
+    workspace = tensor_of<float>(experts_workspace_size(picks.max_count, ex.C, ex.F, ex.U));
     route();
     UsefulWork work = {12.0 * (double)(P * F * C), 0};
     climb(shape.name, shape.timed, work, N, {Output(out, C)}, backward_reference, backward_variants, [] {
-        expert_up<SWIGLU>(ex, x.device, picks);  // the backward pass overwrites pre
+        expert_up(ex, x.device, picks);  // the backward pass overwrites pre
     });
 }
 

@@ -94,19 +94,18 @@ static void warp_per_token() {
 }
 
 static __global__ void stages_kernel(Router r, int k) {
-    size_t n = grid_warp();
-    if (n >= (size_t)r.dispatch.N) return;
-    score_experts(r, n, false);
-    tokens_choose(r, n, k, false);
-    set_gates(r, n, {true, 1});
+    Token t = my_token(r.dispatch);
+    score_experts(r, t, false);
+    tokens_choose(r, t, k, false);
+    set_gates(r, t, {false, true, 1});
 }
 
 // `warp_per_token` knows one way to route, takes 128 experts at most, and keeps nothing for the backward pass
-// or the losses. The trainer also has a warp for each token, but scores, picks and gates in three stages that
+// or the losses. The trainer has 8 lanes for each token, and scores, picks and gates in three stages that
 // meet in memory, so that expert choice or a forced routing can replace the middle one. This variant shows
 // the cost.
 static void three_stages() {
-    LAUNCH(stages_kernel, grid_of_warps(N), BLOCK, 0, stream, r, shape.k);
+    LAUNCH(stages_kernel, ceil_div(N, CHUNK), BLOCK, 0, stream, r, shape.k);
 }
 
 static const Variant variants[] = {

@@ -283,9 +283,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     return ncclSuccess;
 }
 
-// A fault ends the program, so no error is ever left over.
+// A fault ends the program, so no error is left over. EMU_NCCL_BROKEN stands for a network that has failed.
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t *asyncError) {
-    return *asyncError = ncclSuccess;
+    *asyncError = getenv("EMU_NCCL_BROKEN") ? ncclRemoteError : ncclSuccess;
+    return ncclSuccess;
 }
 
 const char *ncclGetLastError(ncclComm_t) {
@@ -294,6 +295,7 @@ const char *ncclGetLastError(ncclComm_t) {
 
 const char *ncclGetErrorString(ncclResult_t result) {
     return result == ncclSuccess        ? "no error"
+           : result == ncclRemoteError  ? "the network has failed"
            : result == ncclInvalidUsage ? "invalid usage"
                                         : "invalid argument";
 }

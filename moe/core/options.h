@@ -114,10 +114,6 @@ static inline bool takes_gradients(const Options *o) {
     return o->command == TRAIN || o->command == DUMP;
 }
 
-static inline int head_size(const Options *o) {
-    return o->head_size;
-}
-
 // Of all the query heads' outputs, side by side.
 static inline int attention_width(const Options *o) {
     return o->heads * o->head_size;

@@ -215,5 +215,5 @@ static __global__ void diagonals_kernel(T *matrices, float amount, size_t rows, 
 template <typename T>
 void add_to_diagonals(T *matrices, float amount, int count, int n) {
     size_t rows = (size_t)count * n;
-    LAUNCH(diagonals_kernel<T>, grid_of_threads(rows), BLOCK, 0, stream, matrices, amount, rows, n);
+    ENQUEUE(diagonals_kernel<T>, grid_of_threads(rows), BLOCK, 0, matrices, amount, rows, n);
 }

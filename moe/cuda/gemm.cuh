@@ -222,52 +222,23 @@ struct alignas(16) EpilogueTile {
     }
 };
 
-// Eight neighbouring elements of a product.
+// One row of a product, while it is staged.
 struct Result {
     EpilogueTile *tile;
-    int row, column;
-
-    __device__ __forceinline__ Vec8 values() const {
-        return vec8_of(*(float4 *)tile->at(row, column), *(float4 *)tile->at(row, column + 4));
-    }
+    int row;
 };
 
-// What an epilogue is given: a warp's ROWS x 64 part of the product, dealt out to the lanes in Vec8s. WIDTH
-// is 64, or 32 where the other 32 columns are their pairs. With 64, lanes 0-7 share row 0, lanes 8-15 row 1,
-// and so on, and each lane comes back every 4 rows.
-template <int ROWS, int WIDTH>
+// A warp's ROWS x 64 part of a product, whose corner is at this row and column.
+template <int ROWS>
 struct WarpResults {
     Accumulator<ROWS, 64> &acc;
     EpilogueTile *staging;  // this warp's own
-    int first_row, first_column;
-
-    // The product's column at which each of this lane's Vec8s starts.
-    __device__ __forceinline__ int column() const { return first_column + 8 * lane_id() % WIDTH; }
-
-    // Calls finish(row, Result, prefetch(row)) for each of this lane's rows, those past the product's edge
-    // too. prefetch reads whatever finish needs from global memory. It runs ahead, so the reads overlap.
-    template <typename Prefetch, typename Finish>
-    __device__ __forceinline__ void for_each_row(Prefetch prefetch, Finish finish) const {
-        constexpr int STRIDE = WARP_COLUMNS / WIDTH;
-        int my_row = 8 * lane_id() / WIDTH;
-        UNROLL for (int top = 0; top < ROWS; top += 16) {
-            decltype(prefetch(0)) fetched[16 / STRIDE];
-            UNROLL for (int i = 0; i < 16 / STRIDE; i++) {
-                fetched[i] = prefetch(first_row + top + my_row + i * STRIDE);
-            }
-            staging->fill(acc, top);
-            UNROLL for (int i = 0; i < 16 / STRIDE; i++) {
-                int row = my_row + i * STRIDE;
-                finish(first_row + top + row, Result{staging, row, 8 * lane_id() % WIDTH}, fetched[i]);
-            }
-        }
-    }
+    int row, column;
 };
 
-// For an accumulator whose corner is at this row and column of the product. The main loop is over by now, so
-// the staging tiles take the place of its stages, at the start of dynamic shared memory.
-template <int WIDTH = 64>
-DEVICE WarpResults<64, WIDTH> warp_results(Accumulator<64, 64> &acc, int row, int column) {
+// The main loop is over by now, so the staging tiles take the place of its stages, at the start of dynamic
+// shared memory.
+DEVICE WarpResults<64> warp_results(Accumulator<64, 64> &acc, int row, int column) {
     return {acc, dynamic_shared<EpilogueTile>() + warp_id(), row, column};
 }
 

@@ -3,6 +3,7 @@
 // order: by a second kernel or, if they are few, by whichever block is the last to finish.
 #pragma once
 
+#include "moe/cuda/memory.cuh"
 #include "moe/cuda/warp.cuh"
 
 // True in just one block of a one-dimensional grid, the last to get here. It may then read whatever the
@@ -42,8 +43,33 @@ static __global__ void sum_rows_kernel(float *out, Mode mode, const float *parti
 }
 
 static void sum_rows(float *out, Mode mode, const float *partials, int rows, int columns) {
-    LAUNCH(sum_rows_kernel, ceil_div(columns, 32), block_for_rows(rows), 0, stream, out, mode, partials, rows,
-           columns);
+    ENQUEUE(sum_rows_kernel, ceil_div(columns, 32), block_for_rows(rows), 0, out, mode, partials, rows,
+            columns);
+}
+
+// The partial sums of several gradients of one shape, kept so that one launch can add them all up.
+struct Partials {
+    float *tables;       // [count, rows, columns]
+    float *const *sums;  // [count] where each table's sum goes
+    int count, rows, columns;
+
+    __host__ __device__ float *of(size_t table) const {
+        return tables ? tables + table * rows * columns : nullptr;
+    }
+};
+
+static Partials take_partials(Pool *pool, const std::vector<float *> &sums, int rows, int columns) {
+    float *tables = pool_take<float>(pool, sums.size() * rows * columns);
+    return {tables, pool_take_copy(pool, sums.data(), sums.size()), (int)sums.size(), rows, columns};
+}
+
+static __global__ void sum_partials_kernel(Partials p, Mode mode) {
+    add_rows(p.sums[blockIdx.y], mode, p.of(blockIdx.y), p.rows, p.columns);
+}
+
+static void sum_partials(Partials p, Mode mode) {
+    if (p.count == 0) return;
+    ENQUEUE(sum_partials_kernel, dim3(ceil_div(p.columns, 32), p.count), block_for_rows(p.rows), 0, p, mode);
 }
 
 // The sum of a list, by one block and in double precision.
@@ -52,13 +78,4 @@ DEVICE double list_sum(const float *list, size_t count) {
 #pragma unroll 8
     for (size_t i = threadIdx.x; i < count; i += blockDim.x) total += list[i];
     return block_sum(total);
-}
-
-static __global__ void add_list_kernel(double *total, const float *list, size_t count) {
-    double sum = list_sum(list, count);
-    if (threadIdx.x == 0) *total += sum;
-}
-
-static void add_list(double *total, const float *list, size_t count) {
-    LAUNCH(add_list_kernel, 1, block_for(count, 1024), 0, stream, total, list, count);
 }

@@ -14,22 +14,6 @@ DEVICE SortKey sort_key(float value, int index, int count) {
     return (SortKey)bits << 32 | (unsigned)(count - 1 - index);
 }
 
-// The threshold of value(0) to value(count - 1), for a small k. A warp finds it in k rounds, each of which
-// takes the largest key below the last round's.
-template <typename Value>
-DEVICE SortKey warp_threshold(Value value, int count, int k) {
-    SortKey threshold = ~(SortKey)0;
-    for (int round = 0; round < k; round++) {
-        SortKey best = 0;
-        for (int i = lane_id(); i < count; i += 32) {
-            SortKey key = sort_key(value(i), i, count);
-            if (key < threshold) best = max(best, key);
-        }
-        threshold = warp_max(best);
-    }
-    return threshold;
-}
-
 // ---------------------------------------------------------------------------------------------------------
 // Radix selection, for a large k, in every column of a table at once. It finds the threshold a byte at a
 // time, from the top: take the candidates that match the bytes found so far, count them by their next byte,
@@ -97,7 +81,7 @@ static void find_thresholds(SelectWorkspace w, Selection s) {
     clear(w.threshold, s.columns);
     for (int shift = 56; shift >= 0; shift -= 8) {
         if (shift < 32 && (s.rows - 1) >> shift == 0) continue;  // that byte of the index is 0 in every key
-        LAUNCH(count_digits_kernel, grid, BLOCK, 0, stream, w, s, shift);
-        LAUNCH(choose_digit_kernel, s.columns, SELECT_DIGITS, 0, stream, w, s.columns, s.k, shift);
+        ENQUEUE(count_digits_kernel, grid, BLOCK, 0, w, s, shift);
+        ENQUEUE(choose_digit_kernel, s.columns, SELECT_DIGITS, 0, w, s.columns, s.k, shift);
     }
 }

@@ -15,6 +15,8 @@ struct Tuning {
     // The fewest blocks for an expert weight's gradient. Busy experts are split along K to reach it.
     int gradient_blocks = 1024;
 
+    int norm_rows = 8;  // tokens to a block in a norm's backward pass
+
     int attention_warps = 4;
     int attention_rows = 32;  // queries or keys that one warp owns, for heads up to 64 wide
     int forward_step = 64;    // keys that stream past the queries at a time

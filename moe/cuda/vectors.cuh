@@ -5,7 +5,8 @@
 #include "moe/cuda/ptx.cuh"
 #include "moe/cuda/stream.cuh"
 
-#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+#define DEVICE static METHOD
 
 // A loop that the compiler unrolls, so that the arrays which it indexes stay in registers.
 #define UNROLL _Pragma("unroll")
@@ -32,8 +33,8 @@ DEVICE Vec8 vec8_of(float4 low, float4 high) {
 // thread moves in one access of at most 16 bytes. With 32 lanes:
 //
 //     RUN   lane 0            lane 1            for
-//     8     0-7               8-15              bf16 alone
-//     4     0-3, 128-131      4-7, 132-135      fp32, and any bf16 that goes with it
+//     8     0-7               8-15              bf16
+//     4     0-3, 128-131      4-7, 132-135      fp32
 //     1     0, 32, ... 224    1, 33, ... 225    fp32 rows that may have any start and length
 //
 // A row's start and length are multiples of RUN, so no access has to look at its alignment. To go along one:
@@ -60,13 +61,6 @@ struct Columns {
         return some;
     }
 };
-
-// The runs for rows of Real alone, and for those that meet rows of fp32. A model in bf16 has widths that are
-// multiples of 64, and one in fp32 may have any.
-template <typename Real>
-constexpr int RUN_OF = IS_BF16<Real> ? 8 : 1;
-template <typename Real>
-constexpr int MIXED_RUN = IS_BF16<Real> ? 4 : 1;
 
 // ---------------------------------------------------------------------------------------------------------
 // Loads and stores
@@ -139,8 +133,8 @@ DEVICE void store(bf16 *at, const Vec8 &x, int count) {
 enum Mode { OVERWRITE, ACCUMULATE, MODES };
 
 // What to add to a result before storing it in `row`, so that the store follows the mode.
-template <int RUN, int LANES>
-DEVICE Vec8 addend_of(const float *row, Mode mode, Columns<RUN, LANES> c) {
+template <typename T, int RUN, int LANES>
+DEVICE Vec8 addend_of(const T *row, Mode mode, Columns<RUN, LANES> c) {
     return load(row, c.only_if(mode == ACCUMULATE));
 }
 

@@ -83,12 +83,16 @@ static void check_case(const Case &c, const Card &card) {
 
     Numbers<bf16> x(TOKEN_COUNT * C), dout(TOKEN_COUNT * C), up(E * U * C), down(E * C * F), pre(P * U),
         h(P * F), y(P * C);
-    Numbers<float> gate(P), dgate(P), up_bias(E * F), down_bias(E * C);
+    Numbers<float> gate(P), dgate(P * dgate_parts(c.F)), up_bias(E * F), down_bias(E * C);
     Numbers<float> dup(E * U * C), ddown(E * C * F), dup_bias(E * F), ddown_bias(E * C);
     Numbers<float> workspace(experts_workspace_size((int)P, c.C, c.F, (int)U));
-    Picks picks = {(int)E, (int)P, start.device, c.routed ? token.device : nullptr,
+    Picks picks = {(int)E,
+                   (int)P,
+                   (int)P,
+                   start.device,
+                   c.routed ? token.device : nullptr,
                    c.routed ? gate.device : nullptr};
-    Experts<bf16> ex = {c.type, c.C, c.F, (int)U, {}, {}, {}, {}, pre.device, h.device, y.device};
+    Experts ex = {c.type, c.C, c.F, (int)U, {}, {}, {}, {}, pre.device, h.device, y.device};
     ex.up.rounded = up.device, ex.up.grad = dup.device;
     ex.down.rounded = down.device, ex.down.grad = ddown.device;
     if (c.type == GELU) {
@@ -98,7 +102,7 @@ static void check_case(const Case &c, const Card &card) {
 
     // With two SMs even these shapes give each persistent block several tiles.
     auto run_with = [&](bool hopper, bool short_stages) -> std::vector<Output> {
-        gemm_kernels = {hopper, short_stages, 2};
+        gemm_kernels = {hopper, short_stages, 2, 0};
         for (auto *tensor : {&pre, &h, &y}) tensor->upload();
         for (auto *tensor : {&dgate, &dup, &ddown, &dup_bias, &ddown_bias, &workspace}) tensor->upload();
         experts_forward(ex, x.device, picks);

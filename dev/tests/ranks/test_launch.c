@@ -218,6 +218,15 @@ static void a_killed_rank_ends_the_others(void) {
     }
 }
 
+static void a_failed_network_ends_every_rank(void) {
+    World world = {.count = 2};
+    world_start_rank(&world, 0, ENDLESS);
+    world_start_rank(&world, 1, "EMU_NCCL_BROKEN=1 " ENDLESS);
+    world_finish(&world);
+    check_failed(&world, 1, 1, "the network has failed");
+    check_failed(&world, 0, 1, "rank 1");
+}
+
 static void a_stopped_rank_ends_the_others(void) {
     World world = start_endless(2, "MOE_TIMEOUT=2 " ENDLESS);
     pid_t stopped = world.ids[1];
@@ -319,6 +328,7 @@ void launch_tests(void) {
     RUN_ON_RANKS(a_signal_to_any_ranks_saves_them_all);
     RUN_ON_RANKS(a_killed_rank_ends_the_others);
     RUN_ON_RANKS(a_stopped_rank_ends_the_others);
+    RUN_ON_RANKS(a_failed_network_ends_every_rank);
     RUN_ON_RANKS(a_slow_rank_is_waited_for);
     RUN_ON_RANKS(one_ranks_error_ends_the_others);
     if (!getenv("TEST_LAUNCHERS")) return;

@@ -228,7 +228,7 @@ static Cost calculate_cost(const char *options, int R, int P, double b) {
     return (Cost){
         .parameters = (b == 2 ? 18 : 16) * (D + X / P),
         .buffers = P > 1 ? 1.125 * picks * b * (L * (C + U) + F + 2 * C) : 0,
-        .exchanged = A * L * picks * (P - 1) / P * (4 * C * b + 8),
+        .exchanged = A * L * picks * (P - 1) / P * (4 * C * b + 4 + 4 * ceil(F / 64)),
         .reduced = 4 * (D + (R > P ? X / P : 0)),
     };
 }
