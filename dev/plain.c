@@ -7,14 +7,14 @@
 //     x = embed[token]
 //     each layer:   x += attention(rmsnorm(x))
 //                   x += moe(rmsnorm(x))
-//     logits = head . rmsnorm(x)
+//     logits = head . rmsnorm(x)          a number for each byte: the higher, the likelier it comes next
 //
 // An ordinary transformer has one feed-forward network in the place of moe. An MoE has E of them, the
 // experts, and a router that picks k for each token. So it has the weights of E, and does the work of k.
 //
-// Each op works on one token, and takes its sizes, its outputs and then its inputs. dx is the gradient of x:
-// how fast the loss rises with each number in x. An op's backward pass is given the gradients of its outputs,
-// and adds to those of its inputs. Most need only this case of the chain rule:
+// Sections 2 to 9 are the ops, and 11 puts them together. An op takes its sizes, its outputs and then its
+// inputs. dx is the gradient of x: how fast the loss rises with each number in x. An op's backward pass is
+// given its outputs' gradients, and adds to its inputs'. Most need only this case of the chain rule:
 //
 //     if   y += a * b   then   da += dy * b   and   db += dy * a
 //
@@ -76,8 +76,8 @@ static void embed_backward(int C, float dembed[][C], const float dx[C], int toke
 // ==========================================================================================================
 // 3. RMSNorm rescales a token's vector, so that a layer's input keeps its size as the stream grows.
 //
-//     forward:    y = w x r,  where r = 1 / sqrt(mean(x^2) + eps)
-//     backward:   dw = dy x r,  dx = r w dy - x r^3 mean(w dy x)      the last term because r depends on x
+//     forward:    y = w * x * r,  where r = 1 / sqrt(mean(x^2) + eps)
+//     backward:   dx = r * w * dy - x * r^3 * mean(w * dy * x),  whose second term is what x does through r
 
 static float inverse_rms(const float *x, int C) {
     return 1 / sqrtf(dot(x, x, C) / C + 1e-5f);
@@ -99,7 +99,7 @@ static void rmsnorm_backward(int C, float dx[C], float dw[C], const float dy[C],
 }
 
 // ==========================================================================================================
-// 4. A linear layer multiplies a token's vector by a matrix. Nearly all of the arithmetic is here.
+// 4. A linear layer multiplies a token's vector by a matrix. Most of the arithmetic is here.
 
 static void linear_forward(int in, int out, float y[out], const float x[in], const float w[out][in]) {
     for (int j = 0; j < out; j++) y[j] = dot(x, w[j], in);
@@ -217,7 +217,7 @@ static void router_losses(int N, int E, int k, float *aux, float *z, float share
     *z = dot(lse, lse, N) / N;
 }
 
-// Picking has no gradient, and nor has a share, which only counts picks. The logits learn in three ways.
+// Picking has no gradient, and neither has a share, which only counts picks. The logits learn in three ways.
 static void router_backward(int N, int E, float dlogits[E], const float dgates[E], const float gates[E],
                             const float scores[E], float lse, const float share[E]) {
     // 1. Through the gates. If more of an expert's output would have lowered the loss, its logit goes up.
@@ -231,13 +231,13 @@ static void router_backward(int N, int E, float dlogits[E], const float dgates[E
 }
 
 // ==========================================================================================================
-// 8. The experts are small feed-forward networks, which hold most of the weights.
+// 8. An expert is a small feed-forward network: y = down . swiglu(up . x). The experts hold most weights.
 
 static float sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
-// h = silu(a) b, where a and b are the two halves of pre, and silu(a) = a sigmoid(a).
+// h = silu(a) * b, where silu(a) = a * sigmoid(a), and a and b are the halves of pre, the pre-activation.
 static void swiglu_forward(int F, float h[F], const float pre[2 * F]) {
     for (int f = 0; f < F; f++) h[f] = pre[f] * sigmoid(pre[f]) * pre[F + f];
 }

@@ -75,8 +75,8 @@ __global__ void residual(int count, float *y, const float *x) {
 // ==========================================================================================================
 // 3. RMSNorm, with a thread for each token
 //
-//     forward:    y = w x r,  where r = 1 / sqrt(mean(x^2) + eps)
-//     backward:   dw = dy x r,  dx = r w dy - x r^3 mean(w dy x)
+//     forward:    y = w * x * r,  where r = 1 / sqrt(mean(x^2) + eps)
+//     backward:   dx = r * w * dy - x * r^3 * mean(w * dy * x)
 
 __device__ float inverse_rms(const float *x, int C) {
     return 1 / sqrtf(dot(x, x, C) / C + 1e-5f);
