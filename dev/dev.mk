@@ -53,7 +53,7 @@ $(BUILD)/%.emu.o: %.cu $(BUILD)/toolkit
 	$(CXX) $(EMU_FLAGS) $(DEPEND) -c $< -o $@
 
 $(BUILD)/%.emu: $(BUILD)/%.emu.o $(EMU_ARCHIVES)
-	$(CXX) $(LDFLAGS) $(filter %.o,$^) $(EMU_LIBS) -o $@
+	dev/emu/link.sh emulator $(CXX) $(LDFLAGS) $(filter %.o,$^) $(EMU_LIBS) -o $@
 
 # ---- The simulator. nvcc builds any PATH.cu as $(BUILD)/PATH.sim, with its PTX as plain text and no machine code, and
 # dev/emu/sim/ takes the place of CUDA's runtime. SIM_ARCH=80 is for an older card's PTX.
@@ -77,7 +77,7 @@ $(BUILD)/%.sim.o: %.cu $(BUILD)/toolkit $(BUILD)/sim_arch
 	$(NVCC) $(SIM_FLAGS) $(DEPEND) -c $< -o $@
 
 $(BUILD)/%.sim: $(BUILD)/%.sim.o $(SIM_ARCHIVES)
-	$(CXX) $(LDFLAGS) $(filter %.o,$^) $(SIM_LIBS) -o $@
+	dev/emu/link.sh simulator $(CXX) $(LDFLAGS) $(filter %.o,$^) $(SIM_LIBS) -o $@
 
 # ---- The kernel ladders
 

@@ -32,6 +32,9 @@ plain() {
     [[ $(grep -c ': race: ' "$work/log") == 2 && $(grep -c '^sum 523776' "$work/log") == 1 ]]
     SIM_RACES=list "$program" >/dev/null
     stops 'SIM_COUNTS: cannot write' env SIM_COUNTS="$work/absent/counts" "$program"
+    echo 'extern "C" int cudaMallocArray(), cumsum(); int main() { return cudaMallocArray() + cumsum(); }' >"$work/lacking.cpp"
+    stops '^error: the simulator lacks the call cudaMallocArray' dev/emu/link.sh simulator c++ "$work/lacking.cpp" -o "$work/lacking"
+    [[ $(grep -c 'lacks the call' "$work/log") == 1 ]] # cumsum is the user's own
     echo "ok    $program"
 }
 

@@ -27,7 +27,7 @@ static size_t number_from_environment(const char *variable, size_t otherwise) {
 
 Settings &settings() {
     static Settings current = {
-        (EmuOrder)choice_from_environment("EMU_ORDER", {"forward", "reverse", "both"}),
+        (EmuOrder)choice_from_environment("EMU_ORDER", {"forward", "reverse"}),
         (int)number_from_environment("EMU_CAPABILITY", 90),
         number_from_environment("EMU_MEMORY", (size_t)8 << 30),
         0,

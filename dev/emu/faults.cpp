@@ -52,7 +52,7 @@ static struct sigaction previous_handler;
 static void on_segmentation_fault(int, siginfo_t *info, void *) {
     const char *address = (const char *)info->si_addr;
     report_if_beside_shared_memory(address);
-    if (handle_memory_fault(address)) return;
+    report_if_near_allocation(address);
     if (current_work)
         fault("address %p is in no allocation: a wild pointer, a full stack or freed memory", info->si_addr);
     sigaction(SIGSEGV, &previous_handler, nullptr);  // not ours: the access repeats, and faults as usual

@@ -1,4 +1,4 @@
-// Kernel launches: their limits, and the check that a result does not depend on the schedule.
+// Kernel launches, and their limits.
 #include "launch.h"
 
 #include "internal.h"
@@ -12,61 +12,6 @@ static size_t shared_allowance(const void *kernel, size_t static_bytes) {
     size_t allowed = allowances.count(kernel) ? allowances[kernel] : DEFAULT_SHARED_BYTES - static_bytes;
     return std::min(allowed, shared_memory_limit() - static_bytes);
 }
-
-// ---------------------------------------------------------------------------------------------------------
-// Running both ways
-
-static struct {
-    const char *address;
-    char value;
-    int thread;
-    uint3 block_index, thread_index;
-} watched;
-
-static void note_writer() {
-    if (*watched.address == watched.value) return;
-    watched = {watched.address, *watched.address, current_thread, blockIdx, threadIdx};
-}
-
-// Runs the kernel twice more, to find the last thread that changes the byte in question.
-[[noreturn]] static void report(const Launch &launch, Schedule how, const char *address, const char *cause) {
-    watched = {address, 0, -1, {}, {}};
-    for (Schedule each : {Schedule{}, how}) {
-        undo_rewind();
-        watched.value = *address;
-        run_grid(launch, each, note_writer);
-    }
-    current_thread = watched.thread;
-    blockIdx = watched.block_index;
-    threadIdx = watched.thread_index;
-    const Allocation &written = *find_allocation(address, 0);
-    fault("byte %td of an allocation of %zu depends on %s", address - written.begin, written.bytes, cause);
-}
-
-static void run_both_ways(const Launch &launch) {
-    static const std::pair<Schedule, const char *> suspects[] = {
-        {{false, false, true}, "when cp.async lands: a missing async wait, or a missing barrier beside it"},
-        {{false, true, false}, "the order of the threads in a block: a missing barrier"},
-        {{true, false, false}, "the order of the blocks"},
-    };
-    const Schedule opposite = {true, true, true};
-    undo_begin();
-    run_grid(launch, {});
-    undo_keep_result_and_rewind();
-    run_grid(launch, opposite);
-    const char *difference = undo_compare_with_kept_result();
-    if (!difference) return undo_end();
-
-    for (auto [how, cause] : suspects) {  // change one thing at a time, to name the cause
-        undo_rewind();
-        run_grid(launch, how);
-        if (const char *found = undo_compare_with_kept_result()) report(launch, how, found, cause);
-    }
-    report(launch, opposite, difference, "the order of the blocks and of their threads");
-}
-
-// ---------------------------------------------------------------------------------------------------------
-// Launching
 
 void check_pointer_argument(const char *call, int position, const void *pointer) {
     if (!pointer || space_of(pointer) != Space::PAGEABLE) return;
@@ -94,12 +39,7 @@ void enqueue_kernel(const char *call, const void *kernel, dim3 grid, dim3 block,
                     cudaStream_t stream, const std::function<void()> &thread_body) {
     check_launch(call, kernel, grid, block, shared_bytes, 0);
     enqueue(call, stream, [launch = Launch{grid, block, shared_bytes, thread_body}] {
-        bool reverse = settings().order == EMU_REVERSE;
-        if (settings().order == EMU_BOTH) {
-            run_both_ways(launch);
-        } else {
-            run_grid(launch, {reverse, reverse, false});
-        }
+        run_grid(launch);
         check_allocation_edges();
     });
 }

@@ -13,13 +13,7 @@ namespace emu {
 // By first byte. Never destroyed, because the program's own destructors may still free memory.
 static auto &allocations = *new std::map<const char *, Allocation>;
 static size_t device_bytes_in_use;
-static bool device_open, logging;
-
-// An allocation that a kernel has written to: its bytes at undo_begin, and after the first run.
-struct Saved {
-    std::string before, kept;
-};
-static std::map<char *, Saved> undo_log;
+static bool device_open;
 
 // ---------------------------------------------------------------------------------------------------------
 // Pages
@@ -110,11 +104,9 @@ void check_allocation_edges() {
     }
 }
 
-// Reports a fault in or near an allocation. Returns true if it was only the undo log's, and the access can
-// be tried again.
-bool handle_memory_fault(const char *address) {
+void report_if_near_allocation(const char *address) {
     Allocation *allocation = find_allocation(address, GUARD_BYTES);
-    if (!allocation) return false;
+    if (!allocation) return;
     ptrdiff_t offset = address - allocation->begin;
     if ((size_t)offset >= allocation->bytes) {
         fault("overrun: byte %td of an allocation of %zu", offset, allocation->bytes);
@@ -122,42 +114,6 @@ bool handle_memory_fault(const char *address) {
     if (!device_open) {
         fault("the host touched device memory: byte %td of an allocation of %zu", offset, allocation->bytes);
     }
-    if (!logging || undo_log.count(allocation->begin)) return false;
-    Saved &saved = undo_log[allocation->begin];
-    saved.kept = saved.before.assign(allocation->begin, allocation->bytes);
-    protect(*allocation, PROT_READ | PROT_WRITE);
-    return true;
-}
-
-// ---------------------------------------------------------------------------------------------------------
-// The undo log. All memory is made read-only, and an allocation is saved at the first write to it.
-
-void undo_begin() {
-    logging = true;
-    for (auto &[begin, allocation] : allocations) protect(allocation, PROT_READ);
-}
-
-void undo_rewind() {
-    for (auto &[begin, saved] : undo_log) saved.before.copy(begin, saved.before.size());
-}
-
-void undo_keep_result_and_rewind() {
-    for (auto &[begin, saved] : undo_log) saved.kept.assign(begin, saved.kept.size());
-    undo_rewind();
-}
-
-const char *undo_compare_with_kept_result() {
-    for (auto &[begin, saved] : undo_log) {
-        if (memcmp(begin, saved.kept.data(), saved.kept.size()) == 0) continue;
-        return std::mismatch(saved.kept.begin(), saved.kept.end(), begin).second;
-    }
-    return nullptr;
-}
-
-void undo_end() {
-    logging = false;
-    undo_log.clear();
-    for (auto &[begin, allocation] : allocations) protect(allocation, PROT_READ | PROT_WRITE);
 }
 
 // ---------------------------------------------------------------------------------------------------------

@@ -170,8 +170,8 @@ void cp_async_16(void *shared, const void *global, bool valid) {
     if ((uintptr_t)global % 16) fault("cp.async: misaligned global address %p", global);
     Copy copy = {shared, {}, copies[current_thread].open_group};
     if (valid) memcpy(copy.bytes, global, 16);
-    memcpy(shared, schedule.early_copies ? copy.bytes : IN_FLIGHT, 16);
-    if (!schedule.early_copies) copies[current_thread].pending.push_back(copy);
+    memcpy(shared, IN_FLIGHT, 16);
+    copies[current_thread].pending.push_back(copy);
 }
 
 void cp_async_commit() {

@@ -7,7 +7,6 @@ dim3 blockDim, gridDim;
 
 namespace emu {
 
-Schedule schedule;
 int current_thread = -1;
 
 struct Thread {
@@ -32,10 +31,8 @@ static Warp warps[MAX_THREADS / 32];
 static int warp_count, live_threads;
 static unsigned runnable_warps;
 
-static struct {
-    const Launch *launch;
-    void (*watcher)();
-} kernel;
+static const Launch *running;
+static bool reversed;  // the order of the blocks, and of their threads
 
 static struct {
     int arrived, votes;
@@ -48,7 +45,7 @@ static struct {
 // Taking turns
 
 static int first_of(unsigned set) {
-    return schedule.reverse_threads ? 31 - __builtin_clz(set) : __builtin_ctz(set);
+    return reversed ? 31 - __builtin_clz(set) : __builtin_ctz(set);
 }
 
 static void become(int thread) {
@@ -85,7 +82,6 @@ static inline void stop(const char *what, Function on_stop) {
     warps[warp].runnable = others;
     threads[self].parked_at = what;
     if (!others) runnable_warps &= ~(1u << warp);
-    if (kernel.watcher) kernel.watcher();
     if (on_stop() || !others) return switch_to_first_runnable(&threads[self].fiber);
     int next = 32 * warp + first_of(others);
     become(next);
@@ -171,7 +167,7 @@ static void end_thread() {
 
 void thread_main() {
     for (;;) {
-        kernel.launch->thread_body();
+        running->thread_body();
         end_thread();  // returns when a later block needs this thread
     }
 }
@@ -193,18 +189,18 @@ uint3 unflatten(size_t position, dim3 shape) {
 }
 
 void for_each_block(size_t shared_bytes, const std::function<void()> &run) {
+    reversed = settings().order == EMU_REVERSE;
     size_t blocks = (size_t)gridDim.x * gridDim.y * gridDim.z;
     for (size_t turn = 0; turn < blocks; turn++) {
-        blockIdx = unflatten(schedule.reverse_blocks ? blocks - 1 - turn : turn, gridDim);
+        blockIdx = unflatten(reversed ? blocks - 1 - turn : turn, gridDim);
         shared_memory_prepare_block(shared_bytes);
         reset_hopper_state();
         run();
     }
 }
 
-void run_grid(const Launch &launch, Schedule how, void (*watcher)()) {
-    kernel = {&launch, watcher};
-    schedule = how;
+void run_grid(const Launch &launch) {
+    running = &launch;
     gridDim = launch.grid;
     blockDim = launch.block;
     int thread_count = (int)(blockDim.x * blockDim.y * blockDim.z);

@@ -14,14 +14,6 @@ namespace emu {
 
 constexpr int MAX_THREADS = 1024;
 
-// The choices that hardware may make either way, and on which no result may depend.
-struct Schedule {
-    bool reverse_blocks;
-    bool reverse_threads;
-    bool early_copies;  // cp.async lands as it is issued, rather than at its wait
-};
-
-extern Schedule schedule;
 extern int current_thread;  // counted through the block; -1 outside a kernel
 extern char *dynamic_shared_memory;
 extern size_t dynamic_shared_bytes;

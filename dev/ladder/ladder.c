@@ -127,14 +127,14 @@ static SimCounts take_counts(void) {
 }
 
 static void print_count_heading(void) {
-    printf("%44s %8s %9s %7s %10s %9s %8s %7s %12s\n", "", "launches", "sectors", "/ ideal", "wavefronts",
-           "conflicts", "barriers", "mma", "instructions");
+    printf("%44s %8s %8s %9s %7s %10s %9s %8s %7s %12s\n", "", "launches", "requests", "sectors", "/ ideal",
+           "wavefronts", "conflicts", "barriers", "mma", "instructions");
 }
 
 static void print_counts(SimCounts c) {
     double waste = c.sectors ? (double)c.sectors / (double)c.ideal_sectors : 1;
-    printf(" %8llu %9llu %7.2f %10llu %9llu %8llu %7llu %12llu", c.launches, c.sectors, waste, c.wavefronts,
-           c.bank_conflicts, c.barriers, c.mma, c.instructions);
+    printf(" %8llu %8llu %9llu %7.2f %10llu %9llu %8llu %7llu %12llu", c.launches, c.requests, c.sectors,
+           waste, c.wavefronts, c.bank_conflicts, c.barriers, c.mma, c.instructions);
 }
 
 void ladder_climb(const Problem *p, const Variant *variants, size_t count) {

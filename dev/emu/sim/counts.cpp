@@ -25,6 +25,7 @@ static void count_sectors(const Request &request) {
     uint64_t addresses[32];
     int count = distinct_addresses(addresses, request, request.global);
     for (int i = 0; i < count; i++) counts.sectors += i == 0 || addresses[i] / 32 != addresses[i - 1] / 32;
+    counts.requests++;
     counts.ideal_sectors += (count * request.bytes + 31) / 32;
 }
 
@@ -57,9 +58,9 @@ void count_request(const Request &request) {
 #define FIELD(name) \
     { #name, &SimCounts::name }
 static const std::pair<const char *, unsigned long long SimCounts::*> FIELDS[] = {
-    FIELD(launches),      FIELD(bytes_read), FIELD(bytes_written),  FIELD(sectors),
-    FIELD(ideal_sectors), FIELD(wavefronts), FIELD(bank_conflicts), FIELD(local_requests),
-    FIELD(barriers),      FIELD(mma),        FIELD(instructions)};
+    FIELD(launches),       FIELD(bytes_read),    FIELD(bytes_written), FIELD(requests),
+    FIELD(sectors),        FIELD(ideal_sectors), FIELD(wavefronts),    FIELD(bank_conflicts),
+    FIELD(local_requests), FIELD(barriers),      FIELD(mma),           FIELD(instructions)};
 
 typedef std::map<string, SimCounts> Table;  // by kernel
 static Table whole_run, profiled;

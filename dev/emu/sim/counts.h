@@ -2,7 +2,6 @@
 #pragma once
 
 typedef struct {
-    unsigned long long launches, bytes_read, bytes_written, sectors, ideal_sectors, wavefronts,
-        bank_conflicts;
-    unsigned long long local_requests, barriers, mma, instructions;
+    unsigned long long launches, bytes_read, bytes_written, requests, sectors, ideal_sectors;
+    unsigned long long wavefronts, bank_conflicts, local_requests, barriers, mma, instructions;
 } SimCounts;

@@ -106,7 +106,6 @@ cudaError_t cudaLaunchKernel(const void *func, dim3 grid, dim3 block, void **arg
         kernel = &launched;
         std::copy(arguments.begin(), arguments.end(), launched.arguments.begin());
         gridDim = grid, blockDim = block;
-        emu::schedule = {emu::settings().order == EMU_REVERSE, false, false};
         run_grid(sharedMem);
         count_launch(launched.name);
     });

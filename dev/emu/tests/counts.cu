@@ -61,9 +61,11 @@ static void check_global() {
     report("two warps", reads(count(read_global<float>, 1, 64, 1, 1), 10, 8, 256));
     report("float4", reads(count(read_global<float4>, 1, 32, 0, 1), 16, 16, 512));
     report("float4, stride 2", reads(count(read_global<float4>, 1, 32, 0, 2), 32, 16, 512));
+    report("a request is a warp's, however wide", count(read_global<float>, 1, 64, 0, 8).requests == 2 &&
+                                                      count(read_global<float4>, 1, 32, 0, 1).requests == 1);
     SimCounts c = count(read_again, 3, 32);
     report("bytes count once, and sectors each time",
-           c.bytes_read == 128 && c.bytes_written == 384 && c.sectors == 36);
+           c.bytes_read == 128 && c.bytes_written == 384 && c.sectors == 36 && c.requests == 9);
 }
 
 // ---------------------------------------------------------------------------------------------------------

@@ -1,6 +1,7 @@
 // What the simulator makes of the instructions that ordinary kernels use. Most are functions that run on both
 // sides, on seeded and awkward inputs. Built for a card, it checks that the expectations themselves are
 // right.
+#include <cooperative_groups.h>
 #include <cuda_fp16.h>
 #include <fenv.h>
 #include <math.h>
@@ -376,6 +377,25 @@ static bool none_wrong(void (*kernel)(int *), int threads) {
     return wrong.download()[0] == 0;
 }
 
+// Each call on a group of no particular kind has a branch for clusters.
+__device__ __noinline__ static int group_sum(cooperative_groups::thread_group group, int *slots) {
+    int rank = (int)group.thread_rank(), total = 0;
+    slots[rank] = T;
+    group.sync();
+    for (int i = 0; i < (int)group.size(); i++) total += slots[i];
+    group.sync();
+    return total;
+}
+
+__global__ static void generic_groups(int *wrong) {
+    __shared__ int slots[64];
+    auto block = cooperative_groups::this_thread_block();
+    if (group_sum(block, slots) != 63 * 64 / 2) atomicAdd(wrong, 1);
+    int first = T / 8 * 8;
+    if (group_sum(cooperative_groups::tiled_partition(block, 8), slots + first) != 8 * first + 28)
+        atomicAdd(wrong, 1);
+}
+
 int main() {
     report("short", agrees<u64, integers<short>>());
     report("int", agrees<u64, integers<int>>());
@@ -392,6 +412,7 @@ int main() {
     report("calls, switches and local arrays", agrees<u64, control>());
     report("variables and atomics", check_variables_and_atomics());
     report("reductions and votes", none_wrong(collectives, 64));
+    report("generic cooperative groups", none_wrong(generic_groups, 64));
     report("mma in f16 and tf32", none_wrong(other_products, 32));
     report("wmma in f16", none_wrong(warp_product<half, half, float, 16, true>, 32));
     report("wmma with sums in f16", none_wrong(warp_product<half, half, half, 16, false>, 32));
