@@ -20,7 +20,7 @@ check-kernels: $(KERNEL_CHECKS)
 
 # make returns to a target whose prerequisites were not ready only after it has started all the others. So CI builds
 # these first, or the long checks that need them would run last, with a core idle.
-prepare: train_moe train_moe_f64 $(BUILD)/test_moe_sim $(BUILD)/train_moe_sim $(CUDA_LADDERS).sim $(CUDA_LADDERS).emu
+prepare: train_moe train_moe_f64 $(BUILD)/test_moe_sim $(BUILD)/train_moe_sim $(CUDA_LADDERS).sim
 
 # Some tests start more threads than there are cores, and a thread that spins then holds up the one that it waits for.
 test $(CHECKS): export OMP_WAIT_POLICY = passive
@@ -108,7 +108,8 @@ $(EMU_TESTS)/%.emu.o: EMU_OPT = -O1 -g1
 
 test-emulator: $(EMU_TESTS)/faults.emu $(EMU_TESTS)/primitives.emu
 	$(EMU_TESTS)/faults.emu
-	EMU_ORDER=both $(EMU_TESTS)/primitives.emu
+	$(EMU_TESTS)/primitives.emu
+	EMU_ORDER=reverse $(EMU_TESTS)/primitives.emu
 
 # ---- clang-tidy takes a file at a time, and leaves a mark for each that passed. lint, lint-cuda and lint-cuda-kernels
 # share the files.
@@ -278,12 +279,13 @@ check-cpu-kernels: $(BUILD)/dev/ladder/test_ladder $(CPU_LADDERS)
 	$<
 	@sh dev/ladder/run.sh "$(CPU_LADDERS)" --check
 
-# Every variant from its PTX, and the counts must show what coalescing buys. Then from the source, on a card without wgmma
-# and with the least shared memory.
-check-cuda-kernels: $(CUDA_LADDERS).sim $(CUDA_LADDERS).emu
+# Every variant, and the counts must show what coalescing and wide accesses buy. Then on a card without wgmma, and with the
+# least shared memory.
+check-cuda-kernels: $(CUDA_LADDERS).sim
 	$<
-	$< --ladder rmsnorm | awk '{ waste[$$1] = $$7 } END { exit !(waste["thread_per_row"] > 4 * waste["block_per_row"]) }'
-	EMU_CAPABILITY=86 $(CUDA_LADDERS).emu --shape 'one token, balanced' >$<.log
+	$< --ladder rmsnorm --shape N=37 | awk '!($$1 in waste) { requests[$$1] = $$6; waste[$$1] = $$8 } END { \
+	    exit !(waste["thread_per_row"] > 4 * waste["block_per_row"] && requests["warp_per_row"] > 1.5 * requests["vectorized"]) }'
+	EMU_CAPABILITY=86 $< --shape 'one token, balanced' >$<.log
 	grep 'wgmma  *skipped' $<.log
 
 compile-cuda-kernels: CUDA_ARCHS = 90

@@ -47,7 +47,7 @@ static __global__ void thread_kernel(Dispatch d) {
 
 // The CPU's counting sort, with a thread for each expert: count its picks, then place them.
 static void thread_per_expert() {
-    LAUNCH(thread_kernel, 1, round_up(E, 32), 0, stream, routing);
+    ENQUEUE(thread_kernel, 1, round_up(E, 32), 0, routing);
 }
 
 // A block takes an expert. It counts its picks or, once `start` holds the offsets, places them.
@@ -66,9 +66,9 @@ static __global__ void block_kernel(int *counts, Dispatch d, bool placing) {
 // `thread_per_expert` uses one SM, and goes through the tokens one by one because a place depends on the
 // picks before it. A prefix sum finds the places of a whole block of tokens at once.
 static void block_per_expert() {
-    LAUNCH(block_kernel, E, BLOCK, 0, stream, counts, routing, false);
+    ENQUEUE(block_kernel, E, BLOCK, 0, counts, routing, false);
     counts_to_offsets(counts, routing.start, shape.E, 1, arrivals);
-    LAUNCH(block_kernel, E, BLOCK, 0, stream, counts, routing, true);
+    ENQUEUE(block_kernel, E, BLOCK, 0, counts, routing, true);
 }
 
 // `block_per_expert` has only E blocks, each of which walks the whole batch down a column of the table, using
@@ -91,11 +91,6 @@ static void set_up_and_climb() {
     climb(shape.name, shape.timed, work, P,
           {Output(routing.token, 1), Output(routing.gate, 1), Output(routing.place, 1)}, reference, variants,
           [] { poison(routing.start, E + 1); });
-}
-
-static void run() {
-    ladder_title("Dispatch: sorting the picks by expert");
-    for_each_layer_shape(set_up_and_climb);
 }
 
 }  // namespace dispatch
@@ -128,7 +123,7 @@ static __global__ void scatter_kernel(bf16 *out, const bf16 *y, Dispatch d, int 
 static void scatter_by_expert() {
     CUDA_CHECK(cudaMemcpyAsync(out, residual.device, N * C * sizeof(bf16), cudaMemcpyDefault, stream));
     for (int e = 0; e < shape.E; e++) {
-        LAUNCH(scatter_kernel, 8 * card.sm_count, BLOCK, 0, stream, out, y.device, routing, e, shape.C);
+        ENQUEUE(scatter_kernel, 8 * card.sm_count, BLOCK, 0, out, y.device, routing, e, shape.C);
     }
 }
 
@@ -144,7 +139,7 @@ static __global__ void token_kernel(bf16 *out, const bf16 *residual, const bf16 
 // `scatter_by_expert` is E launches, which read and write each row of `out` k times over. As a gather, each
 // token looks up where its picks stand and sums them in a register. That is what dispatch keeps `place` for.
 static void gather_by_token() {
-    LAUNCH(token_kernel, N, BLOCK, 0, stream, out, residual.device, y.device, routing, shape.C);
+    ENQUEUE(token_kernel, N, BLOCK, 0, out, residual.device, y.device, routing, shape.C);
 }
 
 // `gather_by_token` looks up a place for every 2 bytes that it reads. In the trainer a warp takes a token,
@@ -165,11 +160,6 @@ static void set_up_and_climb() {
     out = tensor_of<bf16>(N * C);
     UsefulWork work = {0, (double)((P + 2 * N) * C * sizeof(bf16))};
     climb(shape.name, shape.timed, work, N, {Output(out, C)}, reference, variants);
-}
-
-static void run() {
-    ladder_title("Combine: summing each token's picks");
-    for_each_layer_shape(set_up_and_climb);
 }
 
 }  // namespace combining

@@ -30,7 +30,7 @@ static __global__ void swiglu_kernel(Experts ex, Picks picks) {
 }
 
 static void swiglu() {
-    LAUNCH(swiglu_kernel, grid_of_warps(P), BLOCK, 0, stream, ex, picks);
+    ENQUEUE(swiglu_kernel, grid_of_warps(P), BLOCK, 0, ex, picks);
 }
 
 // A block for each square of pre, with a segment's squares side by side so that they share its rows in L2.
@@ -52,24 +52,22 @@ DEVICE Square find_square(const Experts &ex, const Picks &picks, int side) {
 
 // ---------------------------------------------------------------------------------------------------------
 
-// A warp takes a row of a 32 x 32 square, and a lane a column.
-static __global__ void __launch_bounds__(1024) naive_kernel(Experts ex, const bf16 *x, Picks picks) {
-    Square square = find_square(ex, picks, 32);
-    if (warp_id() >= square.segment.count) return;
-    size_t p = square.segment.first + warp_id();
-    const bf16 *a = x + (size_t)picks.token[p] * ex.C, *b = square.weights + (size_t)lane_id() * ex.C;
-    float total = 0;
-    for (int c = 0; c < ex.C; c++) total += (float)a[c] * (float)b[c];
-    ex.pre[p * ex.U + square.column + lane_id()] = (bf16)total;
+static __global__ void gate_kernel(float *h, Picks picks, int F) {
+    if (grid_thread() / F < (size_t)picks.max_count) h[grid_thread()] *= picks.gate[grid_thread() / F];
 }
 
-// A thread for each number of the result.
+// dev/plain.cu's: a thread for each number of the result. Its SwiGLU leaves the gate for later.
 static void naive() {
     if (skipped_as_slow()) return;
-    LAUNCH(naive_kernel, count_squares(32), 1024, 0, stream, ex, x.device, picks);
-    swiglu();
+    sort_for_plain(x);
+    float *pre = output_in_fp32(0), *h = output_in_fp32(1);
+    ENQUEUE_PLAIN(grouped_gemm, P * ex.U, P, 1, ex.C, ex.U, pre, plain_picks.x, up.in_fp32(),
+                  plain_picks.expert);
+    ENQUEUE_PLAIN(swiglu_forward, P * F, P, ex.F, h, pre);
+    ENQUEUE(gate_kernel, grid_of_threads(P * F), BLOCK, 0, h, picks, ex.F);
 }
 
+// A warp takes a row of a 32 x 32 square, and a lane a column.
 template <int PADDING>
 static __global__ void __launch_bounds__(1024) tiled_kernel(Experts ex, const bf16 *x, Picks picks) {
     __shared__ float a[32][32], b[32][32 + PADDING];
@@ -93,7 +91,7 @@ static __global__ void __launch_bounds__(1024) tiled_kernel(Experts ex, const bf
 // of the weights. Here a block loads each number once, along the rows, and uses it 32 times from shared
 // memory.
 static void smem_tiled() {
-    LAUNCH(tiled_kernel<0>, count_squares(32), 1024, 0, stream, ex, x.device, picks);
+    ENQUEUE(tiled_kernel<0>, count_squares(32), 1024, 0, ex, x.device, picks);
     swiglu();
 }
 
@@ -101,7 +99,42 @@ static void smem_tiled() {
 // one of shared memory's 32 banks, and come one at a time: a bank conflict. With rows of 33, b[lane][c] lies
 // in bank (lane + c) % 32.
 static void padded() {
-    LAUNCH(tiled_kernel<1>, count_squares(32), 1024, 0, stream, ex, x.device, picks);
+    ENQUEUE(tiled_kernel<1>, count_squares(32), 1024, 0, ex, x.device, picks);
+    swiglu();
+}
+
+// 16 x 16 threads share a 64 x 64 square. Each has every 16th row and every 16th column.
+static __global__ void __launch_bounds__(256) register_kernel(Experts ex, const bf16 *x, Picks picks) {
+    __shared__ float a[64][33], b[64][33];
+    Square square = find_square(ex, picks, 64);
+    if (square.segment.count <= 0) return;
+    int top = (int)threadIdx.x / 16, side = (int)threadIdx.x % 16;
+    float total[4][4] = {};
+    for (int first = 0; first < ex.C; first += 32) {
+        for (int row = warp_id(); row < 64; row += 8) {
+            size_t token = row < square.segment.count ? picks.token[square.segment.first + row] : 0;
+            a[row][lane_id()] = (float)x[token * ex.C + first + lane_id()];
+            b[row][lane_id()] = (float)square.weights[row * ex.C + first + lane_id()];
+        }
+        __syncthreads();
+        UNROLL for (int c = 0; c < 32; c++) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                UNROLL for (int j = 0; j < 4; j++) total[i][j] += a[top + 16 * i][c] * b[side + 16 * j][c];
+            }
+        }
+        __syncthreads();
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        if (top + 16 * i >= square.segment.count) return;
+        bf16 *row = ex.pre + (size_t)(square.segment.first + top + 16 * i) * ex.U + square.column;
+        UNROLL for (int j = 0; j < 4; j++) row[side + 16 * j] = (bf16)total[i][j];
+    }
+}
+
+// `padded` reads shared memory twice for each multiply-add. A thread that keeps 4 x 4 sums in its registers
+// reads four numbers of a and four of b, and makes 16 multiply-adds of them.
+static void register_tiled() {
+    ENQUEUE(register_kernel, count_squares(64), 256, 0, ex, x.device, picks);
     swiglu();
 }
 
@@ -139,10 +172,10 @@ static __global__ void __launch_bounds__(128) mma_kernel(Experts ex, const bf16 
     store_accumulator(ex, square, acc, top, side);
 }
 
-// `padded` still reads shared memory twice for each multiply-add. One mma.sync does 2048 of them on the
-// tensor cores, from registers, and a warp with a 64 x 64 accumulator uses each fragment four or eight times.
+// In `register_tiled` an instruction makes 32 multiply-adds. One mma.sync makes 2048 on the tensor cores,
+// and a warp with a 64 x 64 accumulator uses each fragment four or eight times.
 static void mma_sync() {
-    LAUNCH(mma_kernel, count_squares(128), 128, 4 * sizeof(EpilogueTile), stream, ex, x.device, picks);
+    ENQUEUE(mma_kernel, count_squares(128), 128, 4 * sizeof(EpilogueTile), ex, x.device, picks);
     swiglu();
 }
 
@@ -161,8 +194,8 @@ GEMM_KERNEL pipelined_kernel(Experts ex, const bf16 *x, Picks picks) {
 // `mma_sync` copies, waits and multiplies in turn, so a block's tensor cores idle while its tiles arrive.
 // The trainer's gemm_main_loop keeps later stages in flight while it works on this one.
 static void pipelined() {
-    LAUNCH(pipelined_kernel, count_segments(picks, TILE_M) * ceil_div(ex.U, TILE_N), GEMM_THREADS,
-           GEMM_SHARED_BYTES<bf16>, stream, ex, x.device, picks);
+    ENQUEUE(pipelined_kernel, count_segments(picks, TILE_M) * ceil_div(ex.U, TILE_N), GEMM_THREADS,
+            GEMM_SHARED_BYTES<bf16>, ex, x.device, picks);
     swiglu();
 }
 
@@ -192,13 +225,10 @@ static void cublaslt() {
 
 // Without fusion, h is the rounded product of two rounded numbers.
 static const Variant variants[] = {
-    {"naive", naive, 3 * BF16_ROUNDING},
-    {"smem_tiled", smem_tiled, 3 * BF16_ROUNDING},
-    {"padded", padded, 3 * BF16_ROUNDING},
-    {"mma_sync", mma_sync, 3 * BF16_ROUNDING},
-    {"pipelined", pipelined, 3 * BF16_ROUNDING},
-    {"fused", fused, BF16_ROUNDING},
-    {"wgmma", wgmma, BF16_ROUNDING},
+    {"naive", naive, FP32_TOLERANCE},          {"smem_tiled", smem_tiled, 3 * BF16_ROUNDING},
+    {"padded", padded, 3 * BF16_ROUNDING},     {"register_tiled", register_tiled, 3 * BF16_ROUNDING},
+    {"mma_sync", mma_sync, 3 * BF16_ROUNDING}, {"pipelined", pipelined, 3 * BF16_ROUNDING},
+    {"fused", fused, BF16_ROUNDING},           {"wgmma", wgmma, BF16_ROUNDING},
     {"cublaslt", cublaslt, 3 * BF16_ROUNDING},
 };
 
@@ -210,11 +240,6 @@ static void set_up_and_climb() {
     ex.up.rounded = up.device;
     UsefulWork work = {4.0 * (double)(P * F * C), 0};
     climb(shape.name, shape.timed, work, P, {Output(ex.pre, 2 * F), Output(ex.h, F)}, reference, variants);
-}
-
-static void run() {
-    ladder_title("Grouped GEMM, forward: the up projection and SwiGLU");
-    for_each_layer_shape(set_up_and_climb);
 }
 
 }  // namespace gemm_forward

@@ -41,18 +41,13 @@ DEVICE float *gradient_at(const Product &g, int u, int c) {
 
 // ---------------------------------------------------------------------------------------------------------
 
-static __global__ void __launch_bounds__(1024) naive_kernel(Product g) {
-    int u = 32 * (int)blockIdx.y + warp_id(), c = 32 * (int)blockIdx.x + lane_id();
-    float total = 0;
-    for (size_t p = g.picks.start[blockIdx.z]; p < (size_t)g.picks.start[blockIdx.z + 1]; p++) {
-        total += (float)g.dy[p * g.U + u] * (float)g.x[(size_t)g.picks.token[p] * g.C + c];
-    }
-    *gradient_at(g, u, c) = total;
-}
-
-// A thread for each number of the gradient.
+// dev/plain.cu's: every pick adds its own part to its expert's gradient.
 static void naive() {
-    if (!skipped_as_slow()) LAUNCH(naive_kernel, grid_of_squares(32), 1024, 0, stream, product);
+    if (skipped_as_slow()) return;
+    sort_for_plain(x);
+    clear(product.dw, E * product.U * C);
+    ENQUEUE_PLAIN(grouped_gemm_dw, P * C, P, 1, product.C, product.U, product.dw, dy.in_fp32(), plain_picks.x,
+                  plain_picks.expert);
 }
 
 static __global__ void __launch_bounds__(1024) tiled_kernel(Product g) {
@@ -71,10 +66,11 @@ static __global__ void __launch_bounds__(1024) tiled_kernel(Product g) {
     *gradient_at(g, top + row, side + lane) = total;
 }
 
-// `naive` makes three loads for each multiply-add, and one of them has to wait for another to find its row.
-// Here a block loads 32 picks at a time into shared memory, and uses each number 32 times.
+// `naive` makes an atomic addition in global memory for each multiplication. Here a thread owns one number of
+// dw, and sums it in a register. Its block loads 32 picks at a time into shared memory, and uses each 32
+// times.
 static void smem_tiled() {
-    LAUNCH(tiled_kernel, grid_of_squares(32), 1024, 0, stream, product);
+    ENQUEUE(tiled_kernel, grid_of_squares(32), 1024, 0, product);
 }
 
 // ---------------------------------------------------------------------------------------------------------
@@ -122,7 +118,7 @@ static __global__ void __launch_bounds__(128) mma_kernel(Product g) {
 // `smem_tiled` reads shared memory twice for each multiply-add, and leaves the tensor cores unused. They want
 // K along each register, which here it is not; ldmatrix can transpose the fragments as it loads them.
 static void mma_sync() {
-    LAUNCH(mma_kernel, grid_of_squares(128), 128, 4 * sizeof(EpilogueTile), stream, product);
+    ENQUEUE(mma_kernel, grid_of_squares(128), 128, 4 * sizeof(EpilogueTile), product);
 }
 
 GEMM_KERNEL pipelined_kernel(Product g) {
@@ -137,7 +133,7 @@ GEMM_KERNEL pipelined_kernel(Product g) {
 // gemm_main_loop has later stages in flight, and looks up the tokens a stage earlier still.
 static void pipelined() {
     dim3 grid(ceil_div(C, TILE_N), ceil_div(product.U, TILE_M), E);
-    LAUNCH(pipelined_kernel, grid, GEMM_THREADS, GEMM_SHARED_BYTES<bf16>, stream, product);
+    ENQUEUE(pipelined_kernel, grid, GEMM_THREADS, GEMM_SHARED_BYTES<bf16>, product);
 }
 
 // With skewed routing, `pipelined` ends with the most popular expert's few blocks running alone. The trainer
@@ -186,11 +182,6 @@ static void set_up_and_climb() {
     split = {product.dw, tensor_of<float>(P / segment_size * U * C), OVERWRITE, U * C, segment_size};
     UsefulWork work = {2.0 * (double)(P * U * C), 0};
     climb(shape.name, shape.timed, work, E * U, {Output(product.dw, C)}, reference, variants);
-}
-
-static void run() {
-    ladder_title("Grouped GEMM, weight gradient: the up projection's");
-    for_each_layer_shape(set_up_and_climb);
 }
 
 }  // namespace gemm_gradient

@@ -1,6 +1,6 @@
 // The CUDA ladders. They are one program, so that the trainer that they all include is compiled only once.
 
-#include "attention.cuh"
+#include "attention_backward.cuh"
 #include "dispatch.cuh"
 #include "gemm_forward.cuh"
 #include "gemm_gradient.cuh"
@@ -9,17 +9,25 @@
 #include "router.cuh"
 
 static const struct {
-    const char *file;
+    const char *file, *title;
     void (*run)();
 } LADDERS[] = {
-    {"dev/cuda/rmsnorm", rmsnorm::run},
-    {"dev/cuda/router", router::run},
-    {"dev/cuda/dispatch", dispatch::run},
-    {"dev/cuda/dispatch", combining::run},
-    {"dev/cuda/attention", attention::run},
-    {"dev/cuda/gemm_forward", gemm_forward::run},
-    {"dev/cuda/gemm_gradient", gemm_gradient::run},
-    {"dev/cuda/layer", layer::run},
+    {"dev/cuda/rmsnorm", "RMSNorm, forward", [] { rmsnorm::run(FORWARD); }},
+    {"dev/cuda/rmsnorm", "RMSNorm, backward", [] { rmsnorm::run(BACKWARD); }},
+    {"dev/cuda/router", "Router, forward: softmax and top-k", for_each_layer_shape<router::climb_forward>},
+    {"dev/cuda/router", "Router, backward", for_each_layer_shape<router::climb_backward>},
+    {"dev/cuda/dispatch", "Dispatch: sorting the picks by expert",
+     for_each_layer_shape<dispatch::set_up_and_climb>},
+    {"dev/cuda/dispatch", "Combine: summing each token's picks",
+     for_each_layer_shape<combining::set_up_and_climb>},
+    {"dev/cuda/attention", "Attention, forward", attention::for_each_shape<attention::climb_forward>},
+    {"dev/cuda/attention", "Attention, backward", attention::for_each_shape<attention::climb_backward>},
+    {"dev/cuda/gemm_forward", "Grouped GEMM, forward: the up projection and SwiGLU",
+     for_each_layer_shape<gemm_forward::set_up_and_climb>},
+    {"dev/cuda/gemm_gradient", "Grouped GEMM, weight gradient: the up projection's",
+     for_each_layer_shape<gemm_gradient::set_up_and_climb>},
+    {"dev/cuda/layer", "Whole MoE layer, forward", for_each_layer_shape<layer::climb_forward>},
+    {"dev/cuda/layer", "Whole MoE layer, backward", for_each_layer_shape<layer::climb_backward>},
 };
 
 int main(int argc, char **argv) {
@@ -30,6 +38,7 @@ int main(int argc, char **argv) {
         return 0;
     }
     for (const auto &ladder : LADDERS) {
+        ladder_title(ladder.title);
         if (ladder_chosen(ladder.file)) ladder.run();
     }
     return ladder_finish();

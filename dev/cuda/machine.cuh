@@ -1,6 +1,9 @@
 // What the CUDA ladders share: the trainer itself, for its kernels, and the harness's view of the card.
 #pragma once
 
+#include <ctype.h>
+#include <errno.h>
+
 #define MOE_NO_MAIN
 #include "moe/base/random.h"
 #include "train_moe.cu"  // NOLINT(bugprone-suspicious-include): the last variants are static in it
@@ -8,6 +11,21 @@
 extern "C" {
 #include "dev/ladder/ladder.h"
 }
+
+#ifdef CUDA_EMULATOR  // which has no float atomics, to keep them out of the trainer
+static void atomicAdd(float *total, float value) {
+    *total += value;
+}
+#endif
+
+// The first variants are dev/plain.cu's kernels.
+namespace plain {
+#define KERNELS_ONLY
+#include "dev/plain.cu"  // NOLINT(bugprone-suspicious-include)
+}  // namespace plain
+
+#define ENQUEUE_PLAIN(kernel, threads, ...) \
+    ENQUEUE(plain::kernel, grid_of_threads(threads), BLOCK, 0, __VA_ARGS__)
 
 constexpr double FP32_TOLERANCE = 1e-5;
 constexpr double BF16_ROUNDING = 1.0 / 256;  // the most that one rounding to bf16 can lose
@@ -39,8 +57,14 @@ template <typename T>
 struct Input {
     T *device;
     std::vector<T> host;
+    float *widened = nullptr;
 
     double operator[](size_t i) const { return (float)host[i]; }
+
+    // For the variants in fp32. The copy is made in a variant's first run, which is not timed.
+    float *in_fp32() {
+        return widened ? widened : widened = on_device(std::vector<float>(host.begin(), host.end()));
+    }
 };
 
 template <typename T>
@@ -50,14 +74,20 @@ static __global__ void random_kernel(T *tensor, size_t count, uint64_t key, floa
     if (grid_thread() < count) tensor[grid_thread()] = (T)(scale * 0x1p-31f * (float)(int32_t)(bits >> 32));
 }
 
+template <typename T>
+static Input<T> downloaded(T *tensor, size_t count) {
+    Input<T> input = {tensor, std::vector<T>(count)};
+    download(input.host.data(), tensor, count);
+    return input;
+}
+
 // Numbers within +-scale. The card draws them, since the host would take seconds over a large shape.
 template <typename T>
 static Input<T> random_input(size_t count, double scale = 1) {
-    Input<T> input = {tensor_of<T>(count), std::vector<T>(count)};
-    LAUNCH(random_kernel<T>, grid_of_threads(count), BLOCK, 0, stream, input.device, count,
-           hash(tensors.tensors.size(), count), (float)scale);
-    download(input.host.data(), input.device, count);
-    return input;
+    T *tensor = tensor_of<T>(count);
+    ENQUEUE(random_kernel<T>, grid_of_threads(count), BLOCK, 0, tensor, count,
+            hash(tensors.tensors.size(), count), (float)scale);
+    return downloaded(tensor, count);
 }
 
 template <typename T>
@@ -148,25 +178,31 @@ static __global__ void find_poison_kernel(int *found, const T *tensor, size_t co
 struct Output {
     void *data;
     size_t columns, element_bytes;
+    bool one_row;                 // which the harness sees beside every row of the others
     std::vector<double> fetched;  // some of its rows
     void (*read)(double *values, const void *data, size_t first, size_t count);
     void (*find_poison)(int *found, const void *data, size_t count);
 
     template <typename T>
-    Output(T *matrix, size_t width) : data(matrix), columns(width), element_bytes(sizeof(T)) {
+    Output(T *matrix, size_t width, bool one_row = false)
+        : data(matrix), columns(width), element_bytes(sizeof(T)), one_row(one_row) {
         read = [](double *values, const void *data, size_t first, size_t count) {
             download(values, (const T *)data + first, count);
         };
         find_poison = [](int *found, const void *data, size_t count) {
-            LAUNCH(find_poison_kernel<T>, grid_of_threads(count), BLOCK, 0, stream, found, (const T *)data,
-                   count);
+            ENQUEUE(find_poison_kernel<T>, grid_of_threads(count), BLOCK, 0, found, (const T *)data, count);
         };
     }
 };
 
-static std::vector<Output> outputs;
 static size_t output_rows;
-static size_t fetched_block;  // which FETCH_ROWS rows the outputs hold on the host
+
+static size_t size_of(const Output &out) {
+    return (out.one_row ? 1 : output_rows) * out.columns;
+}
+
+static std::vector<Output> ladder_outputs, outputs;  // the second are this variant's
+static size_t fetched_block;                         // which FETCH_ROWS rows the outputs hold on the host
 constexpr size_t FETCH_ROWS = 64;
 
 template <typename T>
@@ -177,25 +213,36 @@ static void poison(T *tensor, size_t count) {
 static void poison_outputs() {
     graph_reset(&timed_graph);
     fetched_block = SIZE_MAX;
+    outputs = ladder_outputs;
     if (before_each_run) before_each_run();
-    for (const Output &out : outputs) poison((char *)out.data, output_rows * out.columns * out.element_bytes);
+    for (const Output &out : outputs) poison((char *)out.data, size_of(out) * out.element_bytes);
+}
+
+// Where a variant in fp32 writes, in place of a ladder's bf16 output.
+static float *output_in_fp32(size_t index = 0) {
+    Output &out = outputs[index];
+    if (out.element_bytes != sizeof(float)) {
+        out = Output(tensor_of<float>(size_of(out)), out.columns);
+        poison((float *)out.data, size_of(out));
+    }
+    return (float *)out.data;
 }
 
 static void read_outputs(size_t row, double *values) {
-    size_t first = row - row % FETCH_ROWS;
     for (Output &out : outputs) {
+        size_t own_row = out.one_row ? 0 : row, first = own_row - own_row % FETCH_ROWS;
         if (row / FETCH_ROWS != fetched_block) {
-            out.fetched.resize(MIN(FETCH_ROWS, output_rows - first) * out.columns);
+            out.fetched.resize(MIN(FETCH_ROWS * out.columns, size_of(out) - first * out.columns));
             out.read(out.fetched.data(), out.data, first * out.columns, out.fetched.size());
         }
-        values = std::copy_n(&out.fetched[(row - first) * out.columns], out.columns, values);
+        values = std::copy_n(&out.fetched[(own_row - first) * out.columns], out.columns, values);
     }
     fetched_block = row / FETCH_ROWS;
 }
 
 static bool outputs_are_finite() {
     int *found = pool_take_zeros<int>(&tensors, 1), any;
-    for (const Output &out : outputs) out.find_poison(found, out.data, output_rows * out.columns);
+    for (const Output &out : outputs) out.find_poison(found, out.data, size_of(out));
     download(&any, found, 1);
     return !any;
 }
@@ -209,7 +256,7 @@ static void climb(const char *shape, bool timed, UsefulWork work, size_t rows,
                   std::initializer_list<Output> written, void (*reference)(size_t row, double *values),
                   const Variant (&variants)[COUNT], void (*prepare)() = nullptr) {
     before_each_run = prepare;
-    outputs = written;
+    outputs = ladder_outputs = written;
     output_rows = rows;
     size_t columns = 0;
     for (const Output &out : outputs) columns += out.columns;

@@ -1,16 +1,77 @@
 // The router, from logits [N, E] to gates [N, E]: a softmax, then each token's k best experts, with ties to
 // the lowest. A pick's gate is its score over the sum of the picked scores, and every other gate is zero.
-// The rate is of bytes: the logits read once and the gates written once.
+// The rates are of bytes: one table of [N, E] read, and one written.
 #pragma once
 
 #include "shapes.cuh"
 
 namespace router {
 
-static Input<float> logits;
+static Input<bf16> x;
+static Input<float> logits, dgates;  // [N, E]
+static float *sorted_dgate;          // [P] the picks' dgates, as the experts leave them
+static int *plain_chosen;            // [N, k]
 static Router r;
+static bf16 *dlogits;  // [N, 2, padded E] the trainer's: rounded, and the remainder
+static RouterScratch scratch;
+static Options options;
+static double *sums;
 
-static void reference(size_t n, double *gates) {
+// Expert e's logit is this times x[e], so the first E columns of x can steer the router.
+constexpr double WEIGHT = 0.125;
+
+// Has the router find the shape's routing: x[e] becomes positive where the token picks expert e, and negative
+// elsewhere. The reference's gates are then the softmax of the picked logits.
+static void steer_tokens() {
+    for (size_t n = 0; n < N; n++) {
+        const int *places = &sorted.place[n * shape.k];
+        bf16 *row = &x.host[n * C];
+        for (size_t e = 0; e < E; e++) row[e] = (bf16)(-0.1 - fabs((float)row[e]) / 2);
+        auto score = [&](int p) { return exp(WEIGHT * x[n * C + expert_of(p)]); };
+        double total = 0;
+        for (int i = 0; i < shape.k; i++) {
+            row[expert_of(places[i])] = (bf16)-x[n * C + expert_of(places[i])];
+            total += score(places[i]);
+        }
+        for (int i = 0; i < shape.k; i++) sorted.gate[places[i]] = (float)(score(places[i]) / total);
+    }
+    upload(x.device, x.host.data(), N * C);
+}
+
+static void set_up() {
+    x = random_input<bf16>(N * C);
+    steer_tokens();
+    size_t padded = padded_experts(shape.E), chunks = ceil_div(N, CHUNK);
+    std::vector<bf16> weight(padded * C, (bf16)0.0f);
+    r.w.remainder = on_device(weight);
+    for (size_t e = 0; e < E; e++) weight[e * C + e] = (bf16)WEIGHT;
+    r.w.rounded = on_device(weight);
+    r.partials = tensor_of<float>(2 * padded * C);
+    for (float **table : {&r.logits, &r.scores, &scratch.dscores}) *table = tensor_of<float>(N * E);
+    for (float **list : {&r.total, &r.lse, &r.entropy}) *list = tensor_of<float>(N);
+    r.share = tensor_of<float>(E);
+    r.dispatch = routing;
+    scratch.counts = tensor_of<int>(chunks * E);
+    scratch.tallies = tensor_of<float>((chunks + 1) * (TALLY_LOAD + 2 * E));
+    scratch.arrivals = arrivals;
+    dlogits = pool_take_zeros<bf16>(&tensors, N * 2 * padded);
+    sums = pool_take_zeros<double>(&tensors, SUM_LOAD + E);
+    options = {};
+    options.dim = shape.C;
+    options.experts = shape.E;
+    options.top_k = shape.k;
+    options.renormalize = true;
+    options.gate_scale = 1;
+}
+
+static void route() {
+    router_forward(r, sums, scratch, x.device, false, true, &options);
+}
+
+// ---------------------------------------------------------------------------------------------------------
+// Forward
+
+static void forward_reference(size_t n, double *gates) {
     std::fill_n(gates, E, 0);
     double picked = 0;
     for (size_t e = 0; e < E; e++) {
@@ -24,36 +85,16 @@ static void reference(size_t n, double *gates) {
     for (size_t e = 0; e < E; e++) gates[e] /= picked;
 }
 
-// Every variant picks alike. sort_key packs a score and its expert into one integer. The next pick has the
-// largest key below the last one's, and the k-th pick's key is the threshold for them all.
-static __global__ void thread_kernel(float *gates, const float *logits, int N, int E, int k) {
-    if (grid_thread() >= (size_t)N) return;
-    const float *row = logits + grid_thread() * E;
-    float *scores = gates + grid_thread() * E, max_logit = -INFINITY, total = 0, picked = 0;
-    for (int e = 0; e < E; e++) max_logit = fmaxf(max_logit, row[e]);
-    for (int e = 0; e < E; e++) total += expf(row[e] - max_logit);
-    for (int e = 0; e < E; e++) scores[e] = expf(row[e] - max_logit) / total;
-    SortKey threshold = ~(SortKey)0;
-    for (int pick = 0; pick < k; pick++) {
-        SortKey best = 0;
-        for (int e = 0; e < E; e++) {
-            SortKey key = sort_key(scores[e], e, E);
-            if (key < threshold) best = max(best, key);
-        }
-        threshold = best;
-    }
-    for (int e = 0; e < E; e++) picked += sort_key(scores[e], e, E) >= threshold ? scores[e] : 0;
-    for (int e = 0; e < E; e++) scores[e] = sort_key(scores[e], e, E) >= threshold ? scores[e] / picked : 0;
-}
-
-// The CPU's loops, with a thread for each token.
+// dev/plain.cu's.
 static void thread_per_token() {
-    LAUNCH(thread_kernel, grid_of_threads(N), BLOCK, 0, stream, routing.gates, r.logits, shape.N, shape.E,
-           shape.k);
+    ENQUEUE_PLAIN(router_forward, N, shape.N, shape.E, shape.k, plain_chosen, routing.gates, r.scores, r.lse,
+                  r.logits);
 }
 
 constexpr int PER_LANE = 4;  // experts
 
+// sort_key packs a score and its expert into one integer. The next pick has the largest key below the last
+// one's, and the k-th pick's key is the threshold for them all.
 static __global__ void warp_kernel(float *gates, const float *logits, int N, int E, int k) {
     if (grid_warp() >= (size_t)N) return;
     size_t row = grid_warp() * E;
@@ -86,11 +127,10 @@ static __global__ void warp_kernel(float *gates, const float *logits, int N, int
 }
 
 // In `thread_per_token` a warp's lanes are a row apart, so no access is coalesced, and each goes over its row
-// k + 5 times. A warp can hold a whole row in its registers, read it once, and compare by shuffles.
+// E times. A warp can hold a whole row in its registers, read it once, and compare by shuffles.
 static void warp_per_token() {
     if (shape.E > 32 * PER_LANE) return ladder_skip("a row does not fit its registers");
-    LAUNCH(warp_kernel, grid_of_warps(N), BLOCK, 0, stream, routing.gates, r.logits, shape.N, shape.E,
-           shape.k);
+    ENQUEUE(warp_kernel, grid_of_warps(N), BLOCK, 0, routing.gates, r.logits, shape.N, shape.E, shape.k);
 }
 
 static __global__ void stages_kernel(Router r, int k) {
@@ -105,10 +145,10 @@ static __global__ void stages_kernel(Router r, int k) {
 // meet in memory, so that expert choice or a forced routing can replace the middle one. This variant shows
 // the cost.
 static void three_stages() {
-    LAUNCH(stages_kernel, ceil_div(N, CHUNK), BLOCK, 0, stream, r, shape.k);
+    ENQUEUE(stages_kernel, ceil_div(N, CHUNK), BLOCK, 0, r, shape.k);
 }
 
-static const Variant variants[] = {
+static const Variant forward[] = {
     {"thread_per_token", thread_per_token, FP32_TOLERANCE},
     {"warp_per_token", warp_per_token, FP32_TOLERANCE},
     {"three_stages", three_stages, FP32_TOLERANCE},
@@ -116,24 +156,106 @@ static const Variant variants[] = {
 
 // Logits are multiples of 1 / 4, so two are either tied or too far apart for rounding to swap. They lean
 // towards the shape's routing.
-static void set_up_and_climb() {
+static void climb_forward() {
+    set_up();
+    plain_chosen = tensor_of<int>(P);
     logits.host.resize(N * E);
     for (size_t i = 0; i < N * E; i++) logits.host[i] = (float)rint(4 * ladder_random(0, i)) / 4;
     for (size_t p = 0; p < P; p++) logits.host[sorted.token[p] * E + expert_of(p)] += 1.5f;
-    r = {};
-    r.logits = logits.device = on_device(logits.host);
-    r.scores = tensor_of<float>(N * E);
-    r.total = tensor_of<float>(N);
-    r.lse = tensor_of<float>(N);
-    r.entropy = tensor_of<float>(N);
-    r.dispatch = routing;
+    upload(r.logits, logits.host.data(), N * E);
     UsefulWork work = {0, (double)(2 * N * E * sizeof(float))};
-    climb(shape.name, shape.timed, work, N, {Output(routing.gates, E)}, reference, variants);
+    climb(shape.name, shape.timed, work, N, {Output(routing.gates, E)}, forward_reference, forward);
 }
 
-static void run() {
-    ladder_title("Router: softmax and top-k");
-    for_each_layer_shape(set_up_and_climb);
+// ---------------------------------------------------------------------------------------------------------
+// Backward: from dgates, the aux loss and the z-loss to dlogits
+
+// Token n's part of the objective, if its logit for expert `moved` were higher by `step`.
+static double objective(size_t n, size_t moved, double step) {
+    auto numerator = [&](size_t e) { return exp(logits[n * E + e] + (e == moved ? step : 0)); };
+    double total = 0, picked = 0, gated = 0, aux = 0;
+    for (size_t e = 0; e < E; e++) {
+        total += numerator(e);
+        aux += numerator(e) * shape.E * (sorted.start[e + 1] - sorted.start[e]) / (double)P;
+    }
+    for (int i = 0; i < shape.k; i++) {
+        size_t e = expert_of(sorted.place[n * shape.k + i]);
+        picked += numerator(e);
+        gated += numerator(e) * dgates[n * E + e];
+    }
+    return gated / picked +
+           (options.aux_weight * aux / total + options.z_weight * pow(log(total), 2)) / shape.N;
+}
+
+static void backward_reference(size_t n, double *dlogits) {
+    for (size_t e = 0; e < E; e++) dlogits[e] = (objective(n, e, 1e-5) - objective(n, e, -1e-5)) / 2e-5;
+}
+
+// dev/plain.cu's.
+static void thread_per_token_backward() {
+    ENQUEUE_PLAIN(router_backward, N, shape.N, shape.E, scratch.dscores, dgates.device, routing.gates,
+                  r.scores, r.lse, r.share);
+}
+
+static __global__ void warp_backward_kernel(float *dlogits, const float *dgates, Router r) {
+    int N = r.dispatch.N, E = r.dispatch.E;
+    if (grid_warp() >= (size_t)N) return;
+    size_t row = grid_warp() * E;
+    const float *gates = r.dispatch.gates + row, *scores = r.scores + row;
+    float mean_dgate = 0, mean_share = 0;
+    for (int e = lane_id(); e < E; e += 32) {
+        mean_dgate += gates[e] * dgates[row + e];
+        mean_share += scores[e] * r.share[e];
+    }
+    mean_dgate = warp_sum(mean_dgate);
+    mean_share = warp_sum(mean_share);
+    float dlse = plain::Z_WEIGHT * 2 * r.lse[grid_warp()];
+    for (int e = lane_id(); e < E; e += 32) {
+        float dscore = plain::AUX_WEIGHT * (float)E * (r.share[e] - mean_share);
+        dlogits[row + e] = gates[e] * (dgates[row + e] - mean_dgate) + scores[e] * (dscore + dlse) / (float)N;
+    }
+}
+
+// In `thread_per_token` a warp's lanes are a row apart. Here they share one row, and sum it with shuffles.
+static void warp_per_token_backward() {
+    ENQUEUE(warp_backward_kernel, grid_of_warps(N), BLOCK, 0, scratch.dscores, dgates.device, r);
+}
+
+// `warp_per_token` needs a table of dgates, which some kernel must first fill from the experts' sorted picks.
+// The trainer fetches a token's k dgates from where the experts left them. It has 8 lanes for a token, serves
+// every kind of router, and writes dlogits as two parts in bf16, for the tensor cores. This shows the cost.
+static void from_the_picks() {
+    router_backward(dlogits, scratch, {sorted_dgate, 1}, r, 1.0f / (float)N, &options);
+    outputs[0] = Output(dlogits, E);
+    outputs[0].read = [](double *values, const void *, size_t first, size_t count) {
+        size_t padded = padded_experts(shape.E);
+        Input<bf16> parts = downloaded(dlogits + first / E * 2 * padded, count / E * 2 * padded);
+        for (size_t i = 0; i < count; i++) {
+            size_t at = i / E * 2 * padded + i % E;
+            values[i] = parts[at] + parts[at + padded];
+        }
+    };
+}
+
+static const Variant backward[] = {
+    {"thread_per_token", thread_per_token_backward, FP32_TOLERANCE},
+    {"warp_per_token", warp_per_token_backward, FP32_TOLERANCE},
+    {"from_the_picks", from_the_picks, FP32_TOLERANCE + BF16_ROUNDING *BF16_ROUNDING},
+};
+
+// The dgates are small, so that all three terms count.
+static void climb_backward() {
+    set_up();
+    options.aux_weight = plain::AUX_WEIGHT;
+    options.z_weight = plain::Z_WEIGHT;
+    route();
+    logits = downloaded(r.logits, N * E);
+    dgates = random_input<float>(N * E, 0.01 / shape.N);
+    std::vector<float> by_pick(P);
+    for (size_t p = 0; p < P; p++) by_pick[p] = dgates.host[sorted.token[p] * E + expert_of(p)];
+    sorted_dgate = on_device(by_pick);
+    UsefulWork work = {0, (double)(2 * N * E * sizeof(float))};
+    climb(shape.name, shape.timed, work, N, {Output(scratch.dscores, E)}, backward_reference, backward);
 }
 
 }  // namespace router
