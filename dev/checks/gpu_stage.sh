@@ -38,6 +38,7 @@ fi
 TRAINER=$BUILD/train_moe_$KIND
 PRIMITIVES=$BUILD/dev/emu/tests/primitives.$KIND
 PRODUCTS=$BUILD/dev/tests/model/expert_products.$KIND
+PLAIN=$BUILD/dev/tests/model/plain_gradients.${KIND/emu/sim}
 LADDERS=$BUILD/dev/cuda/ladders.$KIND
 KERNELS=(portable)
 ((CAPABILITY != 90)) || KERNELS+=(hopper)
@@ -110,6 +111,7 @@ tuned() {
 
 stage_build() {
     local tuning ids=() failed=0 programs=("$TRAINER" "$PRIMITIVES" "$BUILD"/{"$TESTS",train_moe,corpus.txt})
+    [[ " $CHOSEN " != *" parity "* ]] || programs+=("$PLAIN")
     ! will_run kernels || programs+=("$PRODUCTS")
     ! will_run ladders || programs+=("$LADDERS")
     [[ -z $EMULATE ]] || programs+=("$BUILD/dev/emu/tests/faults.emu")
@@ -145,6 +147,7 @@ stage_parity() {
     local tests=('(cuda fp32)' '(cuda)')
     ! has_bf16 || tests+=('(cuda bf16)')
     "$BUILD/$TESTS" "${tests[@]}"
+    "$PLAIN"
 }
 
 # Apart from parity, so that a fault in Hopper's kernels leaves the verdict on the portable ones standing.
@@ -156,7 +159,7 @@ stage_kernels() {
 
 stage_sanitizer() {
     if [[ $EMULATE ]]; then
-        EMU_ORDER=both "$SMALL_STEPS" "$TRAINER"
+        EMU_ORDER=reverse "$SMALL_STEPS" "$TRAINER"
         skip "those were the emulator's checks; compute-sanitizer needs a GPU"
     fi
     PATH=$PATH:$CUDA_HOME/bin
@@ -221,8 +224,8 @@ stage_nccl() {
     [[ $EMULATE || -z $CUDA_VISIBLE_DEVICES ]] || gpus=$(tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | wc -l)
     [[ $EMULATE || $(ldd "$TRAINER") == *libnccl* ]] || skip "the trainer was built without NCCL"
     local train=("$TRAINER" "${TRAINING[@]}" --data "$BUILD/corpus.txt" --steps 3 --length 0 --eval-batches 4)
-    "${train[@]}" --out "$WORK/plain"
-    MOE_SELF_EXCHANGE=1 "${train[@]}" --out "$WORK/looped"
+    "${train[@]}" --grad-accum 2 --out "$WORK/plain"
+    MOE_SELF_EXCHANGE=1 "${train[@]}" --grad-accum 2 --out "$WORK/looped"
     cmp "$WORK"/{plain,looped}/checkpoint.safetensors
 
     for count in $( ((gpus > 1)) && echo "$gpus" || echo 2 4); do

@@ -265,6 +265,18 @@ static void the_cost_model_gives_the_counted_bytes(void) {
     check_cost(4, 4, 4);
 }
 
+// The whole batch would fit if the load were even, with a tenth of the card to spare.
+static void a_chosen_batch_leaves_room_for_an_uneven_load(void) {
+    const char *base = "train_moe_emu describe --data text.txt --preset base --expert-parallel 2";
+    World world = world_start(2, until_test_ends(format("EMU_MEMORY=200000000000 %s", base)));
+    world_finish(&world);
+    CHECK(contains(world.ends[0].out, "\"batch\":\"40\""));
+    double bytes = number_after(world.ends[0].out, "\"device_bytes\":");
+    world = world_start(2, until_test_ends(format("EMU_MEMORY=%.0f %s", bytes / 0.9, base)));
+    world_finish(&world);
+    CHECK(contains(world.ends[0].out, "\"batch\":\"20\""));
+}
+
 static void the_documented_costs_follow_the_model(void) {
     static const int rows[][2] = {{8, 1}, {8, 8}, {64, 8}, {64, 64}};
     const char *page = succeeds("cat \"$PROJECT/docs/gpu.md\"").out;
@@ -296,4 +308,5 @@ void rank_tests(void) {
     RUN_ON_RANKS(a_lone_rank_may_exchange_with_itself);
     RUN_ON_RANKS(the_stand_in_catches_planted_faults);
     RUN_ON_RANKS(the_cost_model_gives_the_counted_bytes);
+    RUN_ON_RANKS(a_chosen_batch_leaves_room_for_an_uneven_load);
 }
