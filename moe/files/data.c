@@ -135,6 +135,7 @@ uint64_t data_fingerprint(const Data *data) {
         for (size_t i = first; i < first + length; i++) {
             fingerprint = fingerprint * 0x100000001B3 + token_at(&f, i);
         }
+        data_file_release(f, f->skipped + first + length - f->first);
     }
     return fingerprint;
 }

@@ -10,8 +10,10 @@
 // hold one if it has STRETCH + STRIDE letters. A sampled stretch is longer than that, so none survives the
 // cut.
 enum { STRETCH = 64, STRIDE = 32, SAMPLED_STRETCH = 128 };
-enum { BYTES_AT_STRIDE = 250000000 };  // of held-out text. More gets a longer stride, which bounds the memory
-enum { MOST_PARTS = 1000000, SAMPLES = 4096, MOST_SAMPLES = 65536, DIGITS = 16 };
+enum {
+    BYTES_AT_STRIDE = 64000000
+};  // of held-out text. More gets a longer stride, so that the index fits the cache
+enum { MOST_PARTS = 1000000, SAMPLES = 4096, MOST_SAMPLES = 65536, DIGITS = 16, RELEASE_EVERY = 1 << 20 };
 
 // ----------------------------------------------------------------------------------------------------------
 // A rolling hash. Each letter shifts it left by a bit and adds a random number, as in the "gear" hash, so its
@@ -83,7 +85,7 @@ static inline Walk walk(const Spellings *s, const DataFile *f, size_t from, size
 static inline bool next_stretch(Walk *w, size_t length) {
     while (w->at < w->end) {
         take_token(w);
-        if (w->at % (1 << 20) == 0 || w->at == w->end) data_file_release(w->file, w->at);
+        if (w->at % RELEASE_EVERY == 0 || w->at == w->end) data_file_release(w->file, w->at);
         if (w->letters > w->lead_in && (w->letters >= length || w->at == w->end)) return true;
     }
     return false;
@@ -110,6 +112,23 @@ static Set index_stretches(const Spellings *s, const Data *data, size_t stride) 
     return index;
 }
 
+// Nearly all of the time goes here, so this loop does nothing else. It stops short of the walk's next duty.
+static inline void skip_absent(Walk *w, const Set *index, size_t width) {
+    enum { BLOCK = 64 };  // hashes whose words of the filter are fetched together
+    uint64_t hashes[BLOCK + 1];
+    size_t end = MIN(w->end - 1, w->at | (RELEASE_EVERY - 1));
+    for (size_t passed = BLOCK; passed == BLOCK && w->at + BLOCK <= end; w->at += passed) {
+        hashes[0] = (uint64_t)w->hash;
+        for (size_t i = 0; i < BLOCK; i++) {
+            Spelling s = w->spellings[MIN(token_in(w->tokens, width, w->at + i), w->last_id)];
+            hashes[i + 1] = (hashes[i] << s.letters) + s.code;
+            __builtin_prefetch(&index->filter[filter_place(index, hashes[i + 1]).word]);
+        }
+        for (passed = 0; passed < BLOCK && !set_has(index, hashes[passed + 1]);) passed++;
+        w->hash = hashes[passed];
+    }
+}
+
 // A passage may reach a stride beyond the stretches that are found, so a margin goes with each.
 static void cut_file(Data *kept, const Spellings *s, const DataFile *f, Set index, size_t margin) {
     size_t from = f->skipped, end = from + f->count;
@@ -122,6 +141,8 @@ static void cut_file(Data *kept, const Spellings *s, const DataFile *f, Set inde
             cut_until = 0;
             from = w.at;
         }
+        if (!cut_until && f->width == 1) skip_absent(&w, &index, 1);
+        if (!cut_until && f->width > 1) skip_absent(&w, &index, f->width);
     }
     if (!cut_until) data_append_part(kept, f, from, end);
 }

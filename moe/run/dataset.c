@@ -203,16 +203,21 @@ static void record_sides(const Dataset *d, const Options *o, DataRecord *r, bool
 
 // Adds the training text to the sample of all that these weights have seen, and looks for that in the
 // validation text. This finds what no cut can undo: text that an earlier run trained on.
-static void check_held_out(Dataset *d, const Options *o, const Spellings *spellings, DataRecord *record) {
+static void check_held_out(Dataset *d, const Options *o, const Spellings *spellings, DataRecord *record,
+                           bool is_new) {
     enum { MOST_READ = 250000000 };  // bytes of validation text, where the data is too large for the cut
     Mix mix = read_weights(o->mix);
     Data trained = {0};
     for (const DataFile *f = d->stream.files; f < d->stream.files + d->stream.file_count; f++) {
         if (f->name.source >= mix.count || mix.sources[f->name.source].share > 0) data_append(&trained, *f);
     }
-    sample_add(&record->trained_on, spellings, &trained);
-    size_t thinning = d->is_too_large ? 1 + data_bytes(&d->val_stream) / MOST_READ : 1;
-    d->share_seen = sample_share_in(record->trained_on, spellings, &d->val_stream, thinning);
+    bool was_cut = record->train_parts && !d->is_too_large;  // and so is known not to repeat it
+    if (!was_cut) sample_add(&record->trained_on, spellings, &trained);
+    if (!was_cut || (is_new && record->trained_on)) {
+        size_t thinning = d->is_too_large ? 1 + data_bytes(&d->val_stream) / MOST_READ : 1;
+        d->share_seen = sample_share_in(record->trained_on, spellings, &d->val_stream, thinning);
+    }
+    if (was_cut) sample_add(&record->trained_on, spellings, &trained);
     if (d->share_seen > 0) replace_text(&record->held_out, format("false"));
     d->leaks = record->held_out;
     free(trained.files);
@@ -255,12 +260,13 @@ void dataset_open(Dataset *d, Options *o, Tokenizer *tokenizer, DataRecord *reco
     d->is_too_large =
         data_bytes(&d->files) + data_bytes(&d->val_files) + data_bytes(&d->test_files) > MOST_CHECKED_BYTES;
     Spellings spellings = spellings_of(tokenizer, o->vocab_size);
-    if (!o->resume || !record->data ||
-        !restore_sides(d, o, d->needs_encoding ? tokenizer : NULL, record, by_name)) {
+    bool is_new = !o->resume || !record->data ||
+                  !restore_sides(d, o, d->needs_encoding ? tokenizer : NULL, record, by_name);
+    if (is_new) {
         if (record->data && !record->trained_on) recall_past(d, tokenizer, &spellings, record);
         split_anew(d, o, &spellings, record, by_name);
     }
-    check_held_out(d, o, &spellings, record);
+    check_held_out(d, o, &spellings, record, is_new);
     free(spellings.ids);
     if (o->command != TRAIN) return;
     // The paths become absolute, so that a run resumes from any folder.
