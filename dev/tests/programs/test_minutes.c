@@ -39,7 +39,7 @@ static void the_induction_circuit_copies_before_any_training(void) {
                 "train_moe --data again.txt --val-data again.txt --layers 2 --experts 2 --expert-dim 8 "
                 "--batch 1 --eval-windows 4 --steps 1 --lr 0 --save no --length 0 --induction-init %s %s",
                 wired ? "yes" : "no", shapes[i]);
-            loss[wired] = number_after(got.out, "validation loss ");
+            loss[wired] = number_after(got.out, "loss ");
         }
         CHECK(loss[0] > 5.4 && loss[1] < 4.7);  // a blind guess costs 5.55
     }
