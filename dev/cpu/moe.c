@@ -67,26 +67,7 @@ static void exact_backward(size_t e, size_t p) {
 // ----------------------------------------------------------------------------------------------------------
 // Forward
 
-// y = addend + gate * expert e, for `rows` rows of `in` that are these tokens, or all tokens if that is NULL.
-static void run_expert(real *y, const real *addend, const real *in, const int *tokens, size_t rows,
-                       size_t e) {
-    gemm_parallel(matrix(experts.pre, rows, 2 * F), matrix(in, rows, C),
-                  transpose(matrix(up_of(e), 2 * F, C)), NULL);
-#pragma omp parallel for
-    for (size_t i = 0; i < rows; i++) {
-        size_t n = tokens ? (size_t)tokens[i] : i;
-        activation_forward(&experts, e, i, routing.gates[n * E + e]);
-    }
-    gemm_parallel(matrix(y, rows, C), matrix(experts.h, rows, F), transpose(matrix(down_of(e), C, F)),
-                  addend);
-}
-
-// The definition: run every expert on every token, and let the zero gates throw the unwanted results away.
-static void every_expert(void) {
-    for (size_t e = 0; e < E; e++) run_expert(out, e > 0 ? out : NULL, x, NULL, N, e);
-}
-
-// `every_expert` has efficient products, but does E / k times the work. dev/plain.c does only the picks.
+// dev/plain.c's: each token in turn goes through its picks.
 static void token_loop(void) {
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) {
@@ -101,6 +82,26 @@ static void token_loop(void) {
     }
 }
 
+// y = addend + gate * expert e, for `rows` rows of `in` that are these tokens, or all tokens if that is NULL.
+static void run_expert(real *y, const real *addend, const real *in, const int *tokens, size_t rows,
+                       size_t e) {
+    gemm_parallel(matrix(experts.pre, rows, 2 * F), matrix(in, rows, C),
+                  transpose(matrix(up_of(e), 2 * F, C)), NULL);
+#pragma omp parallel for
+    for (size_t i = 0; i < rows; i++) {
+        size_t n = tokens ? (size_t)tokens[i] : i;
+        activation_forward(&experts, e, i, routing.gates[n * E + e]);
+    }
+    gemm_parallel(matrix(y, rows, C), matrix(experts.h, rows, F), transpose(matrix(down_of(e), C, F)),
+                  addend);
+}
+
+// `token_loop` reads an expert's weights afresh for each token: one load for each multiply-add. A matrix
+// product uses each load many times, so this runs every expert on every token, and zero gates hide the rest.
+static void every_expert(void) {
+    for (size_t e = 0; e < E; e++) run_expert(out, e > 0 ? out : NULL, x, NULL, N, e);
+}
+
 static Matrix copy_rows(real *to, const real *from, const int *tokens, size_t rows) {
 #pragma omp parallel for
     for (size_t i = 0; i < rows; i++) memcpy(to + i * C, from + tokens[i] * C, C * sizeof(real));
@@ -112,8 +113,8 @@ static void add_to_rows(real *to, const real *from, const int *tokens, size_t ro
     for (size_t i = 0; i < rows; i++) add_scaled(to + tokens[i] * C, 1, from + i * C, C);
 }
 
-// `token_loop` reads an expert's weights afresh for each token: one load for each multiply-add.
-// Sorting the picks by expert turns them back into matrix products. This is how PyTorch code usually does it.
+// `every_expert` does E / k times the work. Sorting the picks by expert gives products over just the right
+// tokens. This is how PyTorch code usually does it.
 static void sorted(void) {
     sort_by_expert(&routing);
     memset(out, 0, N * C * sizeof(real));
@@ -137,8 +138,8 @@ static void fused(void) {
 }
 
 static const Variant forward[] = {
-    {"every_expert", every_expert, FP32_TOLERANCE},
     {"token_loop", token_loop, FP32_TOLERANCE},
+    {"every_expert", every_expert, FP32_TOLERANCE},
     {"sorted", sorted, FP32_TOLERANCE},
     {"fused", fused, FP32_TOLERANCE},
 };

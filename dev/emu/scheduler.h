@@ -1,7 +1,7 @@
 // Runs a grid: one block at a time, with each of the block's threads on a fiber of its own.
 //
 // A thread runs until it ends or parks. The first runnable thread always goes next (the last, in reverse), so
-// one warp gets as far ahead of the others as the barriers allow. A missing barrier then shows every time.
+// one warp gets as far ahead of the others as the barriers allow. A missing barrier then sees stale data.
 #pragma once
 
 #include <stddef.h>
