@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "moe/base/random.h"
 #include "moe/base/util.h"
 
 typedef struct {
@@ -22,35 +23,24 @@ static inline void set_free(Set *set) {
     free(set->filter);
 }
 
-typedef struct {
-    size_t word;
-    uint64_t bits;
-} FilterPlace;
-
-static inline FilterPlace filter_place(const Set *set, uint64_t hash) {
-    uint64_t key = hash * 0x9E3779B97F4A7C15;
-    return (FilterPlace){(size_t)((__uint128_t)key * set->words >> 64),
-                         1ULL << (key >> 26 & 63) | 1ULL << (key >> 32 & 63)};
-}
-
-static inline bool set_may_have(const Set *set, uint64_t hash) {
-    FilterPlace place = filter_place(set, hash);
-    return (set->filter[place.word] & place.bits) == place.bits;
+static inline size_t filter_word(const Set *set, uint64_t hash) {
+    return (size_t)((__uint128_t)hash * set->words >> 64);
 }
 
 // Returns whether the hash was there, and adds it if asked to.
 static inline bool set_find(const Set *set, uint64_t hash, bool add) {
-    FilterPlace place = filter_place(set, hash);
-    size_t slot = 4 * place.word;
-    hash += !hash;
-    while (set->slots[slot] && set->slots[slot] != hash) slot = (slot + 1) % (4 * set->words);
-    bool found = set->slots[slot] == hash;
-    if (add) set->slots[slot] = hash, set->filter[place.word] |= place.bits;
+    uint64_t *word = &set->filter[filter_word(set, hash)];
+    if (add) *word |= 1ULL << (hash & 63) | 1ULL << (hash >> 20 & 63);
+    if (!(*word >> (hash & 63) & *word >> (hash >> 20 & 63) & 1)) return false;
+    size_t slot = scramble(hash) % (4 * set->words);
+    while (set->slots[slot] && set->slots[slot] != hash + !hash) slot = (slot + 1) % (4 * set->words);
+    bool found = set->slots[slot];
+    if (add) set->slots[slot] = hash + !hash;
     return found;
 }
 
 static inline bool set_has(const Set *set, uint64_t hash) {
-    return set_may_have(set, hash) && set_find(set, hash, false);
+    return set_find(set, hash, false);
 }
 
 static inline bool set_add(Set *set, uint64_t hash) {  // false if it was there already

@@ -118,11 +118,12 @@ static inline void skip_absent(Walk *w, const Set *index, size_t width) {
     uint64_t hashes[BLOCK + 1];
     size_t end = MIN(w->end - 1, w->at | (RELEASE_EVERY - 1));
     for (size_t passed = BLOCK; passed == BLOCK && w->at + BLOCK <= end; w->at += passed) {
-        hashes[0] = (uint64_t)w->hash;
+        uint64_t hash = hashes[0] = (uint64_t)w->hash;
+#pragma GCC unroll 4
         for (size_t i = 0; i < BLOCK; i++) {
             Spelling s = w->spellings[MIN(token_in(w->tokens, width, w->at + i), w->last_id)];
-            hashes[i + 1] = (hashes[i] << s.letters) + s.code;
-            __builtin_prefetch(&index->filter[filter_place(index, hashes[i + 1]).word]);
+            hashes[i + 1] = hash = (hash << s.letters) + s.code;
+            __builtin_prefetch(&index->filter[filter_word(index, hash)]);
         }
         for (passed = 0; passed < BLOCK && !set_has(index, hashes[passed + 1]);) passed++;
         w->hash = hashes[passed];
