@@ -1,5 +1,5 @@
 # make              the CPU trainer
-# make run          train the nano preset for about 15 seconds; DATA=my.txt for your own text, ARGS=... for options
+# make run          train for 15 seconds; DATA=my.txt for your own text, and ARGS='--minutes 5' for longer
 # make test         the C tests
 # make check        linters, sanitizers and the comparison with PyTorch
 # make install      to PREFIX; also uninstall, dist and clean
@@ -153,8 +153,12 @@ $(BUILD)/corpus.txt: $(CORPUS)
 	@mkdir -p $(@D)
 	@cat $^ > $@.new && mv $@.new $@
 
+ifeq ($(MAKECMDGOALS),run)
+.SILENT:
+endif
+
 run: train_moe $(BUILD)/corpus.txt
-	./train_moe --data $(TEXT) --preset nano --recipe fast --steps 500 $(ARGS)
+	./train_moe --data $(TEXT) --minutes 0.25 $(ARGS)
 
 # ---- make install, uninstall and dist. The CUDA programs are installed if they have been built.
 

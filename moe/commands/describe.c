@@ -30,6 +30,7 @@ void describe(Session *s) {
     tensors_print_metadata(stdout, &file);
     tensors_close(&file);
     if (s->o.data) print_validation(s);
+    if (s->step_seconds > 0) printf(", \"step_seconds\": %.6g", s->step_seconds);
     printf(", \"parameters\": %zu, \"active_parameters\": %zu, ", s->params.total, s->params.active);
     printf("\"flops_per_token\": %.0f, \"device\": ", flops_per_token(&s->o));
     json_write_string(stdout, s->device.device);

@@ -101,13 +101,6 @@ static Score validate(Run *run, Session *s) {
     return score;
 }
 
-// A model can overfit once it has seen its data, so by default a small data set is validated on more often.
-static int steps_between_validations(const Session *s) {
-    enum { LEAST = 25, MOST = 200 };
-    if (s->o.eval_every != UNSET) return s->o.eval_every;
-    return (int)fmax(LEAST, fmin(MOST, 1 / passes_per_step(&s->data, &s->o)));
-}
-
 // Trains to the last step, or until any rank is asked to stop, and saves. Returns the last validation.
 static Score run_steps(Run *run, Session *s) {
     const Options *o = &s->o;
@@ -115,7 +108,7 @@ static Score run_steps(Run *run, Session *s) {
     bool is_done = s->position.step == o->steps, may_be_best = run->best.enabled && s->position.step > 0;
     Score score = is_done || may_be_best ? validation_score(s) : (Score){.loss = NAN};
     if (!is_done) best_offer(&run->best, &run->saver, s, score.loss);
-    int every = steps_between_validations(s);
+    int every = steps_between_validations(&s->data, o);
     for (bool last = is_done; !last;) {
         take_step(run, s);
         int step = s->position.step;

@@ -100,6 +100,12 @@ void option_set(Options *o, const char *name, const char *value, const char *fil
     o->source[spec - option_table] = file ? FROM_CHECKPOINT : FROM_USER;
 }
 
+void option_choose(Options *o, const char *name, const char *value) {
+    if (is_given(o, name)) return;
+    parse_value(o, find(name), value, NULL);
+    o->source[find(name) - option_table] = FROM_CLOCK;
+}
+
 Source option_source(const Options *o, const char *name) {
     return o->source[find(name) - option_table];
 }
@@ -139,6 +145,7 @@ Options options_defaults(void) {
                  .keep_every = UNSET,
                  .eval_batches = UNSET,
                  .eval_span = UNSET,
+                 .train_bpe = UNSET,
                  .vocab_size = 256};
     for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
         if (spec->fallback) parse_value(&o, spec, spec->fallback, NULL);
@@ -204,6 +211,17 @@ static void check_files(const Options *o) {
     if (o->command == DUMP && !o->out) usage_error("dump needs --out FILE");
     if (o->resume && o->init) usage_error("--resume carries a run on and --init starts a new one: give one");
     if (o->resume && o->out) usage_error("--resume writes to its own folder: leave --out out, or use --init");
+    if (o->minutes > 0 && (o->resume || o->checkpoint)) {
+        usage_error(
+            "--minutes plans a new run. To finish one, give --resume alone; to train it further, give "
+            "--init");
+    }
+    if (o->train_bpe > 0 && (o->init || o->checkpoint))
+        usage_error("--train-bpe is for a new model: a checkpoint has its tokenizer already");
+    if (o->train_bpe > 0 && o->train_bpe <= 256)
+        usage_error("--train-bpe must be over 256: the bytes and <|endoftext|> come first");
+    if (is_given(o, "vocab-size") && o->vocab_size < o->train_bpe)
+        usage_error("--vocab-size must be at least --train-bpe");
     if (o->prompt && o->prompt_ids) usage_error("give --prompt or --prompt-ids, not both");
 }
 
@@ -245,6 +263,15 @@ int expert_capacity(const Options *o, int tokens) {
 int picks_per_token(const Options *o) {
     if (o->routing == TOKEN_CHOICE) return o->top_k;
     return (int)fmin(o->experts, ceil(2 * o->top_k * fmax(1, o->capacity_factor)));
+}
+
+bool minutes_choose_the_model(const Options *o) {
+    static const char *const shape[] = {"init",  "preset",   "layers",    "dim",
+                                        "heads", "kv-heads", "head-size", "dense-layers"};
+    for (size_t i = 0; i < COUNT_OF(shape); i++) {
+        if (is_given(o, shape[i])) return false;
+    }
+    return o->minutes > 0;
 }
 
 size_t max_picks(const Options *o) {
@@ -361,8 +388,8 @@ static void resolve_routing(Options *o, const char *file) {
 
 // A warm-up that outlasts the run would never reach --lr, so it shrinks unless the user asked for it. A run
 // that follows this one, or extends it, starts again from the full length.
-static void fit_warmup(Options *o) {
-    bool asked_for = is_given(o, "warmup") || (o->resume && !o->full_warmup);
+void options_fit_warmup(Options *o) {
+    bool asked_for = option_source(o, "warmup") >= FROM_CLOCK || (o->resume && !o->full_warmup);
     if (!asked_for && o->full_warmup) o->warmup = o->full_warmup;
     o->full_warmup = !asked_for && o->warmup >= o->steps ? o->warmup : 0;
     if (o->full_warmup) o->warmup = (o->steps + 1) / 2;
@@ -411,7 +438,7 @@ void options_note_idle(const Options *o) {
         {"dense-dim", "without --dense-layers", o->dense_layers == 0},
         {"drop-order", "unless tokens pick experts that have a --capacity-factor",
          o->capacity_factor == 0 || o->routing != TOKEN_CHOICE},
-        {"embed-std|in-std|out-std|induction-init", "on a checkpoint's weights", o->has_weights},
+        {"embed-std|in-std|out-std|induction-init|train-bpe", "on a checkpoint's weights", o->has_weights},
     };
     for (int i = 0; i < option_count; i++) {
         for (size_t r = 0; r < COUNT_OF(rules) && o->source[i] == FROM_USER; r++) {
@@ -432,7 +459,7 @@ void options_resolve(Options *o, const char *file) {
     }
     if (o->dense_layers == 0) o->dense_dim = UNSET;
     o->micro_batches = o->grad_accum;  // until a session finds other ranks
-    if (!file) fit_warmup(o);
+    if (!file) options_fit_warmup(o);
     const char *fault = shape_fault(o);
     if (fault) refuse(file, fault);
     resolve_routing(o, file);

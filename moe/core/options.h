@@ -22,8 +22,8 @@ enum { BF16, FP32, INT16 };                        // precision
 enum { PORTABLE, HOPPER, FASTEST };                // kernels
 enum { UNSET = -1 };                               // an option with no value, which a checkpoint leaves out
 
-// Where a value came from. A later source beats an earlier one.
-typedef enum { FROM_DEFAULT, FROM_CHECKPOINT, FROM_USER } Source;
+// Where a value came from. A later source beats an earlier one. The clock is --minutes.
+typedef enum { FROM_DEFAULT, FROM_CHECKPOINT, FROM_CLOCK, FROM_USER } Source;
 
 enum { MAX_OPTIONS = 96, MAX_MICRO_BATCHES = 65536, MAX_EVAL_WINDOWS = 1000000000, MAX_DENSE_DIM = 1 << 23 };
 
@@ -33,13 +33,14 @@ typedef struct {
     int preset, layers, dim, heads, kv_heads, head_size;
     int experts, top_k, expert_dim, expert_type, shared_experts;
     int dense_layers, dense_dim;
-    int vocab_size, tie_embeddings, qk_norm;
+    int train_bpe, vocab_size, tie_embeddings, qk_norm;
     double rope_theta, norm_eps;
 
     double aux_weight, z_weight, capacity_factor, bias_rate, gate_scale;
     int aux_scope, drop_order, routing, gate, renormalize;
     bool router_bias;  // whether the model has that tensor: not an option, but follows from them
 
+    double minutes;  // 0 if not given
     int steps, batch, seq_len, warmup;
     int full_warmup;    // not an option: what `warmup` was before it shrank to fit, or 0
     int grad_accum;     // micro-batches in a step, on each rank
@@ -76,9 +77,12 @@ void options_free(Options *o);
 
 // `file` is the checkpoint that the values came from, to blame for a bad one, or NULL for the command line.
 void option_set(Options *o, const char *name, const char *value, const char *file);
+// For --minutes: sets an option, unless the user has.
+void option_choose(Options *o, const char *name, const char *value);
 // Fills in the preset, the recipe and the values that follow from others, and refuses an impossible
 // combination.
 void options_resolve(Options *o, const char *file);
+void options_fit_warmup(Options *o);  // the part of that which follows from --steps
 // Says, on standard error, which of the user's options the others leave with no effect.
 void options_note_idle(const Options *o);
 // Takes from a checkpoint's options whatever the user has not given.
@@ -109,6 +113,9 @@ static inline bool is_default(const Options *o, const char *name) {
 static inline bool has_preset(const Options *o) {
     return !o->has_weights || !is_default(o, "preset");
 }
+
+// If the user has a model in mind, --minutes chooses only the steps.
+bool minutes_choose_the_model(const Options *o);
 
 static inline bool takes_gradients(const Options *o) {
     return o->command == TRAIN || o->command == DUMP;

@@ -32,3 +32,7 @@ double flops_per_token(const Options *o) {
     for (Op op = 0; op < OPS; op++) flops += work_of(op, o).flops;
     return flops;
 }
+
+double layer_flops(const Options *o) {
+    return flops_per_token(o) / 3 / o->layers * o->batch * o->seq_len;
+}

@@ -29,3 +29,4 @@ typedef struct {
 
 Work work_of(Op op, const Options *o);
 double flops_per_token(const Options *o);
+double layer_flops(const Options *o);  // of one layer's forward pass over a micro-batch, on average

@@ -5,8 +5,6 @@
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 
-#define MAX_ENCODED_BYTES 1000000000  // of text whose ids are made at every start, and held in memory
-
 void data_append(Data *data, DataFile file) {
     if (data->file_count == data->room) {
         data->files = reallocate(data->files, data->room = 2 * data->room + 8, sizeof(DataFile));

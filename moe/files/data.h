@@ -3,6 +3,8 @@
 
 #include "moe/files/data_file.h"
 
+#define MAX_ENCODED_BYTES 1000000000  // of text whose ids are made at every start, and held in memory
+
 typedef struct {
     DataFile *files;
     int file_count, room;

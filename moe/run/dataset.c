@@ -1,5 +1,6 @@
 #include "moe/run/dataset.h"
 
+#include <math.h>
 #include <unistd.h>
 
 #include "moe/base/set.h"
@@ -250,6 +251,8 @@ void dataset_open(Dataset *d, Options *o, Tokenizer *tokenizer, DataRecord *reco
     bool by_name = takes_gradients(o) && open_files(d, o, record);
     if (!takes_gradients(o)) find_files(d, o, o->data, &d->files, NULL, NULL);
     d->needs_encoding = match_tokenizer(&d->files, &d->val_files, o, tokenizer);
+    d->learns_bpe = will_learn_bpe(&d->files, &d->val_files, o);
+    d->needs_encoding |= d->learns_bpe;
     if (d->needs_encoding) data_normalize(&d->files);
     if (d->needs_encoding) data_normalize(&d->val_files);
     if (!takes_gradients(o)) {
@@ -284,7 +287,8 @@ static void require_windows(const Dataset *d, const Options *o, const DataRecord
     data_require(&d->val_stream, window, why);
 }
 
-void dataset_encode(Dataset *d, const Options *o, Tokenizer *tokenizer, const DataRecord *record) {
+void dataset_encode(Dataset *d, Options *o, Tokenizer *tokenizer, const DataRecord *record) {
+    if (d->learns_bpe) learn_bpe(&d->stream, o, tokenizer);
     if (d->needs_encoding) data_encode(&d->stream, tokenizer, true);
     if (d->needs_encoding) data_encode(&d->val_stream, tokenizer, true);
     d->stream.vocab_size = d->val_stream.vocab_size = o->vocab_size;
@@ -306,6 +310,13 @@ double passes_per_step(const Dataset *d, const Options *o) {
         most = MAX(most, s->share / (double)MAX(1, s->range.count));
     }
     return most * o->micro_batches * o->batch * o->seq_len;
+}
+
+// A model can overfit once it has seen its data, so by default a small data set is validated on more often.
+int steps_between_validations(const Dataset *d, const Options *o) {
+    enum { LEAST = 25, MOST = 200 };
+    if (o->eval_every != UNSET) return o->eval_every;
+    return (int)fmax(LEAST, fmin(MOST, 1 / passes_per_step(d, o)));
 }
 
 void dataset_close(Dataset *d) {

@@ -11,6 +11,7 @@ typedef struct {
     Data whole;                         // the first, as a checkpoint's fingerprint has them
     Data stream, val_stream;            // the parts of them on each side
     bool needs_encoding;                // those two are still bytes, and the model reads other tokens
+    bool learns_bpe;                    // those tokens are yet to be learnt
     bool leaks;                         // some of the validation text is trained on, or has been
 
     Range train, val;  // all of each stream. eval and inspect read `train`, which is then all of the files
@@ -29,8 +30,9 @@ typedef struct {
 // data's tokenizer if it has none. For training, it checks `record` against the data and brings it up to
 // date.
 void dataset_open(Dataset *d, Options *o, Tokenizer *tokenizer, DataRecord *record);
-// Then this encodes any text, refuses too little data for --seq-len, and sets the ranges.
-void dataset_encode(Dataset *d, const Options *o, Tokenizer *tokenizer, const DataRecord *record);
+// Then this learns any BPE, encodes any text, refuses too little data for --seq-len, and sets the ranges.
+void dataset_encode(Dataset *d, Options *o, Tokenizer *tokenizer, const DataRecord *record);
 void dataset_close(Dataset *d);
 // Over the training text, or under --mix over the source that is repeated most.
 double passes_per_step(const Dataset *d, const Options *o);
+int steps_between_validations(const Dataset *d, const Options *o);  // or 0 for none but the last

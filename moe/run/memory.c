@@ -26,6 +26,12 @@ static bool fits(DeviceInfo device, double share) {
     return (double)(device.bytes + (share < 1 ? device.spare_bytes : 0)) <= share * room;
 }
 
+bool parameters_fit(const Backend *backend, const Options *o, double share) {
+    DeviceInfo device = measure(backend, *o);
+    device.bytes = device.parameter_bytes;
+    return fits(device, share);
+}
+
 // The largest divisor of --batch that fits in this share of the memory, or 0.
 static int largest_batch(const Backend *backend, const Options *o, double share) {
     for (int parts = 1; parts <= MIN(o->batch, MAX_MICRO_BATCHES / o->micro_batches); parts++) {

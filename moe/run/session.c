@@ -11,6 +11,7 @@
 #include "moe/run/checkpoint.h"
 #include "moe/run/data_lines.h"
 #include "moe/run/memory.h"
+#include "moe/run/minutes.h"
 #include "moe/run/prompt.h"
 
 // Outside training, a batch has about this many tokens. With fewer, each expert's weights are fetched for a
@@ -22,7 +23,7 @@ static void require_same(uint64_t mine, const char *prefix, const char *what) {
 }
 
 // Machines may differ in their threads, and in where they keep the data.
-static void compare_with_other_ranks(const Session *s) {
+static void compare_options_with_other_ranks(const Session *s) {
     require_same(s->o.command, "", "command");
     for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
         if (!spec->name || spec->type == PATHS || strcmp(spec->name, "threads") == 0) continue;
@@ -31,6 +32,10 @@ static void compare_with_other_ranks(const Session *s) {
         free(text);
         require_same(fingerprint, "--", spec->name);
     }
+}
+
+static void compare_with_other_ranks(const Session *s) {
+    compare_options_with_other_ranks(s);
     require_same(s->data.train.data ? data_fingerprint(s->data.train.data) : 0, "--", "data");
     require_same(s->data.val.data ? data_fingerprint(s->data.val.data) : 0, "--", "val-data");
     uint64_t cuts = 0;
@@ -97,14 +102,20 @@ static double *even_shares(const Options *o) {
 
 void session_open(Session *s) {
     Options *o = &s->o;
+    double start = seconds_now();
     const char *path = o->resume ? o->resume : o->init ? o->init : o->checkpoint;
     if (path) checkpoint_open(s, path);
-    if (!path) options_resolve(o, NULL);
+    if (!path && !minutes_choose_the_model(o)) options_resolve(o, NULL);
     // The checkpoint keeps this, so a run resumes as it began. One that names no precision was in fp32.
     if (o->command == TRAIN && !o->resume && o->precision == UNSET && s->backend->int16_is_faster)
         o->precision = INT16;
-    if (o->command == TRAIN && is_lead()) options_note_idle(o);
     if (o->data) dataset_open(&s->data, o, &s->tokenizer, &s->position.data);
+    if (minutes_choose_the_model(o)) {
+        compare_options_with_other_ranks(s);
+        minutes_choose_model(s->backend, o, &s->data, start);
+        options_resolve(o, NULL);
+    }
+    if (o->command == TRAIN && is_lead()) options_note_idle(o);
     if (o->data) dataset_encode(&s->data, o, &s->tokenizer, &s->position.data);
     if (o->data && o->command != TRAIN && is_lead()) dataset_describe(&s->data, o);
 
@@ -122,10 +133,10 @@ void session_open(Session *s) {
     check_expert_parallel(o);
     if (!is_lead()) o->profile = false;
     s->params = params_list(o);
-    if (o->command != SAMPLE) {  // which has a rule of its own
-        threads_fit_work(o->threads, flops_per_token(o) / 3 / o->layers * o->batch * o->seq_len);
-    }
+    if (o->command != SAMPLE) threads_fit_work(o->threads, layer_flops(o));  // which has a rule of its own
     s->device = fit_to_memory(s->backend, o);
+    if (o->minutes > 0)
+        s->step_seconds = minutes_choose_steps(s->backend, o, &s->data, s->device.is_gpu, start);
     if (s->is_dry) return;
     if (training && o->aux_scope == PER_STEP && !s->position.shares) s->position.shares = even_shares(o);
     s->model = s->backend->create(o, training);

@@ -29,6 +29,7 @@ typedef struct {
 
     Model *model;
     DeviceInfo device;
+    double step_seconds;  // as --minutes timed it, or 0
     Report report;
     int32_t *inputs, *targets;  // [batch, seq-len]
 } Session;

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "moe/base/util.h"
+#include "moe/files/bpe_learn.h"
+#include "moe/ranks/ranks.h"
 
 // What a data set's files say of their tokens, gathered one stream at a time.
 typedef struct {
@@ -93,4 +95,65 @@ bool match_tokenizer(const Data *files, const Data *val_files, Options *o, Token
     for (int i = 0; i < val_files->file_count; i++)
         data_file_check_width(&val_files->files[i], o->vocab_size);
     return false;
+}
+
+// ----------------------------------------------------------------------------------------------------------
+// --train-bpe
+
+#define ENCODED_BYTES_A_MINUTE 6e8  // a quarter of what one core encodes
+
+static bool is_all_utf8(const Data *data) {
+    for (const DataFile *f = data->files; f < data->files + data->file_count; f++) {
+        size_t valid = utf8_valid_size((Slice){(const char *)data_file_tokens(f), f->count});
+        if (valid == f->count) continue;
+        if (!is_lead()) return false;
+        fputs("note    ", stderr);
+        print_escaped(stderr, f->name.path);
+        fprintf(stderr, " is not UTF-8 at byte %zu, so the model reads bytes, and no BPE is learnt\n", valid);
+        return false;
+    }
+    return true;
+}
+
+bool will_learn_bpe(const Data *files, const Data *val_files, const Options *o) {
+    if (o->train_bpe == 0 || o->resume) return false;
+    bool is_text = !is_shard(first_path(files));
+    if (o->train_bpe != UNSET) {
+        if (!is_text) usage_error("--train-bpe needs text, and %s holds tokens already", first_path(files));
+    } else if (!minutes_choose_the_model(o) || !is_text ||
+               (is_given(o, "vocab-size") && o->vocab_size <= 256)) {
+        return false;
+    } else if ((double)(files->count + val_files->count) >
+               MIN(MAX_ENCODED_BYTES, ENCODED_BYTES_A_MINUTE * o->minutes)) {
+        if (!is_lead()) return false;
+        fputs(
+            "note    there is too much text to tokenise in this run, so the model reads bytes. It would "
+            "learn "
+            "faster from a part of the text, or from shards that data/prepare.py has made\n",
+            stderr);
+        return false;
+    }
+    return is_all_utf8(files) && is_all_utf8(val_files);
+}
+
+// The sample is pieces from all over the text. They come in a scattered order, so that its start is a fair
+// sample too. With a kilobyte for each token, the BPE is nearly that of the whole text.
+void learn_bpe(const Data *text, Options *o, Tokenizer *ours) {
+    enum { PIECE = 4096, LEAST_PIECES = 1024, MOST_PIECES = 4096, PRIME = 1000003 };
+    size_t available = ceil_div(text->count, PIECE), size = 0;
+    size_t pieces = MIN(available, (size_t)MIN(MAX(o->train_bpe / 4, LEAST_PIECES), MOST_PIECES));
+    char *sample = allocate(pieces, PIECE);
+    Data bytes = *text;
+    bytes.vocab_size = 256;
+    for (size_t i = 0; i < pieces; i++) {
+        int32_t ids[PIECE];
+        size_t first = PIECE * spread(i * PRIME % pieces, pieces, available),
+               count = MIN(PIECE, text->count - first);
+        data_read(&bytes, first, count, ids);
+        for (size_t k = 0; k < count; k++) sample[size++] = (char)ids[k];
+    }
+    tokenizer_free(ours);
+    *ours = bpe_learn((Slice){sample, size}, o->train_bpe);
+    free(sample);
+    if (!is_given(o, "vocab-size")) o->vocab_size = ours->count;
 }
