@@ -1,21 +1,18 @@
 """Times whole training steps beside PyTorch (dev/peers/peer.py), on equal threads. Needs Linux.
 
-The first run on a shape tries every peer, and notes the best hand-tuned one and the best Mixtral. Those two
-then take turns with the trainer, in that run and in later ones. Every figure comes from the median step.
+Unless --peers names some, it tries every peer briefly. The best hand-tuned one and the best Mixtral then
+take turns with the trainer. Every figure comes from the median step.
 On a CPU the trainer runs in its default precision and in fp32, and the peers in fp32 and, if the processor
 has bf16, under autocast. On a GPU all are in bf16, and large models go one after another.
 
-`--parts dense` races the MoE against a dense model of equal active size, in speed and then in loss.
 `--parts waits` times the other commands and tools, each beside a peer or a baseline (dev/waits/).
 """
 
-import json
 import os
 import platform
 import re
 import sys
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +22,6 @@ import numpy as np
 import torch
 from safetensors.numpy import save_file
 
-from lib.loss_race import dense_twin, report, steps_that_fit, train_each
 from lib.trainer_io import (
     ROOT,
     ToolError,
@@ -44,7 +40,7 @@ from peers.race import Runner, Schedule, race
 from waits.options import add_options
 
 PRESETS = ["tiny", "small", "fine", "base", "nano"]
-PARTS = ["peers", "router", "batch", "waits", "dense"]
+PARTS = ["peers", "router", "batch", "waits"]
 SHARES_A_CARD = 2e9  # the bytes of the largest model that races all its peers at once on a GPU
 ENDLESS = {"lr": 3e-4, "steps": 10**9}  # a race ends its runners itself
 
@@ -106,29 +102,12 @@ def describe_machine(args: Namespace) -> str:
     return f"{names[0]}, {args.threads} threads, PyTorch {torch.__version__} (BLAS: {blas})"
 
 
-def read_survey(path: Path) -> dict[str, list[str]]:
-    """The best peers, by machine and shape. The file is written again later, so it must be one of ours."""
-    with suppress(ValueError, AttributeError, TypeError):
-        known: dict[str, list[str]] = json.loads(path.read_text()) if path.exists() else {}
-        if all(name in PEERS for names in known.values() for name in names):
-            return known
-    raise ToolError(f"{path}: already exists, and is not a survey of peers. Give another --survey")
-
-
 def best_peers(options: Options, args: Namespace) -> list[str]:
-    known = read_survey(args.survey)
-    key = f"{describe_machine(args)} {shape_words(options)} --precision={options['precision']}"
-    if key in known:
-        return known[key]
     trials = [peer_runner(name, options, args) for name in PEERS]
     for trial in trials:
         race_alone(trial, replace(args.schedule, rounds=2))
     families = ([trial for trial in trials if trial.name.startswith(family)] for family in ("lean", "hf"))
-    names = [best.name for family in families if (best := fastest(family))]
-    if not any(trial.failure for trial in trials):  # one that failed gets another chance next time
-        args.survey.parent.mkdir(parents=True, exist_ok=True)
-        args.survey.write_text(json.dumps(known | {key: names}, indent=1))
-    return names
+    return [best.name for family in families if (best := fastest(family))]
 
 
 def cpu_has_bf16() -> bool:
@@ -247,19 +226,6 @@ def time_batches(options: Options, args: Namespace) -> list[str]:
     return [*cells, f"{batch} and {10 * batch}"]
 
 
-def compare_with_dense(preset: str, options: Options, args: Namespace) -> None:
-    """The MoE learns more from a token and takes longer over it, so the two get equal time, not steps."""
-    entrants = {}
-    for name, shape in {"MoE": options, "dense": options | dense_twin(options)}.items():
-        words = flags(shape | {"preset": preset, "kernels": args.kernels[-1]})
-        steps = steps_that_fit(args.trainer, words, args.dense_seconds, args.rounds * args.seconds)
-        entrants[name] = words + flags({"steps": steps, "warmup": steps // 10})
-    runs = train_each(args.trainer, entrants)
-    goal = max(run.final_loss for run in runs.values())  # the loser's
-    title = f"Against a dense model of equal active size, with {args.dense_seconds:g} s of training each"
-    report(runs, goal, title, args.pictures / f"dense-{preset}.png")
-
-
 def compare_with_itself(presets: dict[str, Options], args: Namespace) -> None:
     title = "microseconds a token"
     if args.device == "cuda":  # two models must fit at once
@@ -279,16 +245,13 @@ def parse_arguments() -> Namespace:
     parser = trainer_parser(__doc__)
     add = parser.add_argument
     add("--preset", nargs="+", choices=PRESETS, default=["tiny", "small", "fine"])
-    add("--parts", nargs="+", choices=PARTS, help="what to measure (all but dense, and on cuda waits)")
+    add("--parts", nargs="+", choices=PARTS, help="what to measure (all, except waits on cuda)")
     add("--peers", nargs="+", choices=PEERS + VARIANTS, metavar="NAME", help="see dev/peers/peer.py --help")
     add("--rounds", type=positive, default=4, help="turns for each runner (4)")
     add("--seconds", type=float, default=2, help="of a turn (2)")
     add("--timeout", type=float, default=300, help="seconds for a runner to start and compile (300)")
-    add("--survey", type=Path, default=ROOT / "build/best-peers.json", help="where the best peers are noted")
     kernels = ["auto", "portable", "hopper"]
     add("--kernels", nargs="+", choices=kernels, default=["auto"], help="each races the peers (auto)")
-    add("--dense-seconds", type=float, default=60, help="of training, for each model in the dense race (60)")
-    add("--pictures", type=Path, default=ROOT / "build", help="the folder for that race's curves")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="of the peers")
     add("--precision", choices=["bf16", "fp32", "int16"], help="of the trainer and, but for int16, the peers")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)))
@@ -305,8 +268,8 @@ def parse_arguments() -> Namespace:
         parser.error("--vocab-size must be at most 65536")
     if args.data and (args.data.suffix == ".bin" or not args.data.is_file()):
         parser.error(f"--data must be one text file, not {args.data}")
-    if not (args.seconds >= 0 and 0 <= args.dense_seconds <= 1e6):
-        parser.error("--seconds must be 0 or more, and --dense-seconds from 0 to a million")
+    if not args.seconds >= 0:
+        parser.error("--seconds must be 0 or more")
     args.schedule = Schedule(args.rounds, args.seconds, args.timeout)
     return args
 
@@ -323,8 +286,6 @@ def main() -> None:
             note(f"timing {preset}")
             compare_with_peers(preset, options, args)
         compare_with_itself(presets, args)
-        for preset, options in presets.items() if "dense" in args.parts else ():
-            compare_with_dense(preset, options, args)
     if "waits" in args.parts:
         from waits.table import time_waits  # its libraries are slow to load, and only needed here
 

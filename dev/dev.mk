@@ -120,13 +120,15 @@ kernel-counts: $(CUDA_LADDERS).sim
 
 $(EXPERIMENTS): $(ENV)/.ready train_moe $(BUILD)/corpus.txt
 
-# The aux weight against its controls. OUT= names the folder.
+# OUT= names a sweep's folder.
+SWEEP = $(ENV_PYTHON) dev/sweep.py --out "$${OUT:-runs/$@-$$(basename $(TEXT) .txt)}"
+
+# The aux weight against its controls.
 ABLATION_MODEL = --layers 2 --dim 64 --heads 4 --experts 8 --top-k 2 --expert-dim 64 --capacity-factor 1.25 \
                  --batch 16 --seq-len 64 --steps 800 --lr 3e-3 --warmup 50 --eval-batches 100
 
 ablation:
-	$(ENV_PYTHON) dev/sweep.py --out "$${OUT:-runs/ablation-$$(basename $(TEXT) .txt)}" \
-	    --vary aux-weight 0 1e-4 1e-3 1e-2 1e-1 \
+	$(SWEEP) --vary aux-weight 0 1e-4 1e-3 1e-2 1e-1 \
 	    --also 'aux-weight=20: --aux-weight 20' \
 	    --also 'no aux, no z: --aux-weight 0 --z-weight 0' \
 	    --also 'bias balancing: --aux-weight 0 --z-weight 0 --gate sigmoid --bias-rate 1e-3' \
@@ -138,10 +140,17 @@ bench: $(if $(shell command -v micromamba),$(LLAMA)/bin/llama-completion)
 	$(ENV_PYTHON) dev/bench.py --data $(TEXT) $(if $(filter %/llama-completion,$^),--llama $(LLAMA)/bin/llama-bench) \
 	    --disk $(BUILD) $(ARGS)
 
-# speedrun: loss against time for both recipes, a dense model and transformers' Mixtral; ARGS='--peer none -- --preset fine'.
-# scaling: the same beside the best dense model, and against the number of experts, on 20 MB or more; ARGS='--seconds 30'.
-speedrun scaling:
-	$(ENV_PYTHON) dev/$@.py --data $(TEXT) $(ARGS)
+# These two give ARGS to the sweep, and whatever follows a -- in it to the trainer: ARGS='--seeds 1 -- --preset fine'.
+sweep = $(SWEEP) $(1) $(ARGS) $(if $(filter --,$(ARGS)),,--) --data $(TEXT)
+
+# Loss against time for both recipes, and for a dense model with the active size of tiny and of fine.
+speedrun:
+	$(call sweep,--seeds 1 --vary recipe classic fast --also 'dense: --recipe fast --experts 1 --expert-dim 512') \
+	    --eval-every 50
+
+# What --minutes reaches with each number of experts. It needs 20 MB of text. ARGS='--seconds 300' is for longer runs.
+scaling:
+	$(call sweep,--seeds 1 2 --seconds 60 --vary experts 1 8 32 128) --minutes 1 --train-bpe 2048 --eval-windows 400
 
 # One batch through every trainer and precision. Without a GPU, the emulator runs the CUDA. ARGS='--experts 16 --gate
 # sigmoid' chooses the model.

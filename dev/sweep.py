@@ -6,6 +6,9 @@
 Whatever follows -- goes to every run. All the runs are validated on the same tokens. Given again, the same
 command carries on where it stopped, unless the data or the trainer has changed. With several paths in --data,
 the table has each one's loss.
+
+Runs with one seed share their batches and first weights, so the table also pairs each with the first
+setting's run of that seed, and gives the mean difference in loss with its standard error.
 """
 
 import argparse
@@ -16,7 +19,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import combinations, product
 from pathlib import Path
@@ -25,7 +28,6 @@ from typing import Any
 import numpy as np
 
 from lib.figures import USAGE_PICTURE, save_figure
-from lib.loss_race import pick, steps_that_fit
 from lib.metrics import Metrics, read_metrics
 from lib.trainer_io import (
     CHECKPOINT,
@@ -41,10 +43,19 @@ from lib.trainer_io import (
 )
 from plot import draw
 
-TRIAL_SHARE = 0.1  # of --seconds, for which a setting is timed
 LAST_STEPS = 50  # the routing figures are means over these
 DEAD_SHARE = 0.1  # of an even share, as in the trainer's own warning
 MACHINE_OPTIONS = ("--threads", "--precision", "--kernels", "--expert-parallel")  # not in a checkpoint
+
+
+def pick(arguments: Sequence[str], names: Sequence[str], wanted: bool = True) -> list[str]:
+    """These options with their values, or else the rest."""
+    words, option = [], ""
+    for word in arguments:
+        option = word.split("=")[0] if word.startswith("--") else option
+        if (option in names) == wanted:
+            words.append(word)
+    return words
 
 
 @cache
@@ -85,6 +96,12 @@ def on_the_same_tokens(trainer: Path, settings: dict[str, list[str]]) -> dict[st
     return settings
 
 
+def seconds_per_step(trainer: Path, arguments: list[str], seconds: float) -> float:
+    """As --minutes times it. A preset keeps that from choosing another model."""
+    preset = [] if pick(arguments, ("--preset", "--init")) else ["--preset=tiny"]
+    return float(describe(trainer, [*preset, *arguments, f"--minutes={seconds / 60}"])["step_seconds"])
+
+
 def recorded_steps(trainer: Path, out: Path, name: str, arguments: list[str], seconds: float) -> int:
     """The answer is kept beside the runs, so that all seeds, and the same command again, get the same one."""
     record = out / f"{folder_name(name)}.steps.json"
@@ -95,7 +112,7 @@ def recorded_steps(trainer: Path, out: Path, name: str, arguments: list[str], se
         raise ToolError(
             f"{out} has runs of {name} with other --seconds, options or trainer: give another --out"
         )
-    steps = steps_that_fit(trainer, arguments, seconds, TRIAL_SHARE * seconds)
+    steps = max(1, round(seconds / seconds_per_step(trainer, arguments, seconds)))
     out.mkdir(parents=True, exist_ok=True)
     record.write_text(json.dumps({"steps": steps, "for": question}))
     return steps
@@ -148,8 +165,19 @@ def final_values(validations: Iterable[dict[int, float]]) -> list[float]:
     return [by_step[max(by_step)] for by_step in validations if by_step]
 
 
-def table_row(name: str, runs: Sequence[Metrics], seeds: int, description: Any) -> dict[str, str]:
-    """A setting's cells, by heading. `runs` are those of its seeds that did not diverge."""
+def paired_difference(runs: Mapping[int, Metrics], first: Mapping[int, Metrics]) -> str:
+    differences = [run.final_loss - first[seed].final_loss for seed, run in runs.items() if seed in first]
+    if len(differences) < 2:
+        return mean(differences, "+.3f")
+    return f"{np.mean(differences):+.3f} ± {np.std(differences, ddof=1) / math.sqrt(len(differences)):.3f}"
+
+
+def table_row(
+    name: str, by_seed: Mapping[int, Metrics], first: Mapping[int, Metrics], seeds: int, description: Any
+) -> dict[str, str]:
+    """A setting's cells, by heading. `by_seed` has its runs that did not diverge, as `first` has for the
+    first setting."""
+    runs = list(by_seed.values())
     losses = [run.final_loss for run in runs]
     routed = [run for run in runs if run.layers]
     shares = [run.share[-LAST_STEPS:].mean(0) for run in routed]  # each is [layers, experts]
@@ -158,9 +186,12 @@ def table_row(name: str, runs: Sequence[Metrics], seeds: int, description: Any) 
         "Setting": name if len(runs) == seeds else f"{name} ({seeds - len(runs)} of {seeds} diverged)",
         "Validation loss": mean(losses, ".3f"),
         "Over seeds": f"{min(losses):.3f}-{max(losses):.3f}" if runs else "",
+        "Difference from the first": "" if by_seed is first else paired_difference(by_seed, first),
         "Largest share": mean([share.max() for share in shares], ".1%"),
         "Dead experts": f"{np.mean(dead):.1f} of {shares[0].size}" if routed else "",
         "Dropped": mean([run.dropped[-LAST_STEPS:] for run in routed], ".1%"),
+        "Picks a token": mean([run.picks[-LAST_STEPS:] for run in routed], ".2f"),
+        "Unserved": mean([run.unserved[-LAST_STEPS:] for run in routed], ".1%"),
         "aux": mean([run.aux[-LAST_STEPS:] for run in routed], ".2f"),
         "Seconds": mean([run.seconds[-1] for run in runs], ".1f"),
         "Bits per byte": mean(final_values(run.bits_per_byte for run in runs), ".3f"),
@@ -237,7 +268,11 @@ def main() -> None:
         raise ToolError(f"{table_path}: already exists, and is not a sweep's table. Give another --out")
     settings = on_the_same_tokens(args.trainer, settings)
     for name, arguments in settings.items() if args.seconds else ():
-        arguments.append(f"--steps={recorded_steps(args.trainer, args.out, name, arguments, args.seconds)}")
+        if pick(arguments, ("--minutes",)):
+            arguments.append(f"--minutes={args.seconds / 60}")
+        else:
+            steps = recorded_steps(args.trainer, args.out, name, arguments, args.seconds)
+            arguments.append(f"--steps={steps}")
     distances: dict[str, list[float]] = {name: [] for name in settings}
     described = {name: describe(args.trainer, arguments) for name, arguments in settings.items()}
     finished: dict[str, dict[int, Metrics]] = {name: {} for name in settings}  # by seed
@@ -255,12 +290,14 @@ def main() -> None:
                 distances[name].append(load_distance(args.trainer, folder, list(run.sources), machine))
 
     paths = dict.fromkeys(path for runs in finished.values() for run in runs.values() for path in run.sources)
+    lengths = {run.step[-1] for runs in finished.values() for run in runs.values()}
+    same_steps = len(lengths) == 1 and not args.seconds
     rows = []
     for name in settings:
         runs = list(finished[name].values())
-        row = table_row(name, runs, len(args.seeds), described[name])
-        if args.seconds:
-            row["Steps"] = described[name]["options"]["steps"]
+        row = table_row(name, finished[name], next(iter(finished.values())), len(args.seeds), described[name])
+        if not same_steps:
+            row["Steps"] = mean([run.step[-1] for run in runs], ".0f")
         if args.load_distance:
             row["Load distance"] = mean_and_deviation(distances[name], ".1%")
         by_source = [final_values(run.sources.get(path, {}) for run in runs) for path in paths]
@@ -270,7 +307,7 @@ def main() -> None:
     print(f"\n{table}\n\n{table_path}")
     first_seed = {name: runs[args.seeds[0]] for name, runs in finished.items() if args.seeds[0] in runs}
     if first_seed:
-        save_figure(draw(first_seed, "seconds" if args.seconds else "step"), args.out / USAGE_PICTURE)
+        save_figure(draw(first_seed, "step" if same_steps else "seconds"), args.out / USAGE_PICTURE)
         print(args.out / USAGE_PICTURE)
 
 

@@ -2,12 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from matplotlib.figure import Figure
 
 from lib.trainer_io import ToolError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 USAGE_PICTURE = "moe_expert_usage.png"
 CREATOR = "train_moe plotting tools"
@@ -21,14 +19,10 @@ def literal(text: str) -> str:
     return " " + os.fsencode(text).decode(errors="replace").replace("$", r"\$")
 
 
-def require_picture_place(path: Path) -> None:
+def save_figure(figure: Figure, path: Path) -> None:
     """We replace only an earlier picture of ours, known by its name or by the creator in its metadata."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ToolError(f"{path}: a picture's name must end in .png, .svg or .pdf")
     if path.is_file() and path.name != USAGE_PICTURE and CREATOR.encode() not in path.read_bytes():
         raise ToolError(f"{path}: already exists, and was not drawn by this tool. Choose another name")
-
-
-def save_figure(figure: "Figure", path: Path) -> None:
-    require_picture_place(path)
     figure.savefig(path, metadata={"Creator": CREATOR})

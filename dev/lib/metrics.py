@@ -12,7 +12,7 @@ from lib.trainer_io import ToolError
 Floats = NDArray[np.float64]
 
 STEP_KEYS = ("step", "tokens", "step_ms", "loss", "lr", "grad_norm")
-LAYER_KEYS = ("aux", "entropy", "dropped")
+LAYER_KEYS = ("aux", "entropy", "dropped", "unserved")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Metrics:
     aux: Floats  # [steps, layers]
     entropy: Floats  # [steps, layers]
     dropped: Floats  # [steps, layers]
+    unserved: Floats  # [steps, layers], of the tokens
+    picks: Floats  # [steps, layers], that a token keeps, on average
     share: Floats  # [steps, layers, experts], of the picks
     validation: dict[int, float]  # by step
     bits_per_byte: dict[int, float]  # of the validations that have it
@@ -78,9 +80,11 @@ def read_metrics(path: Path) -> Metrics:
         raise ToolError(f"{path}: has no steps yet")
     step, tokens, milliseconds, loss, lr, grad_norm = np.array(rows, dtype=np.float64).T
     layers = len(loads[0])
-    aux, entropy, dropped = np.array(routers).reshape(len(rows), layers, len(LAYER_KEYS)).transpose(2, 0, 1)
+    by_layer = np.array(routers).reshape(len(rows), layers, len(LAYER_KEYS))
+    aux, entropy, dropped, unserved = by_layer.transpose(2, 0, 1)
     load = np.array(loads) if layers else np.zeros((len(rows), 0, 1))
     share = load / load.sum(2, keepdims=True)
+    picks = load.sum(2) * (1 - dropped) / np.diff(tokens, prepend=0)[:, None]
     seconds = np.cumsum(milliseconds) / 1e3
-    by_step = (step, tokens, seconds, loss, lr, grad_norm, aux, entropy, dropped, share)
+    by_step = (step, tokens, seconds, loss, lr, grad_norm, aux, entropy, dropped, unserved, picks, share)
     return Metrics(*by_step, validation, bits_per_byte, layer_numbers, sources if len(sources) > 1 else {})

@@ -20,9 +20,8 @@ import platform
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -188,7 +187,7 @@ def as_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-def train(o: Namespace, model: nn.Module, rates: Iterable[float]) -> Iterator[float]:
+def train(o: Namespace, model: nn.Module) -> Iterator[float]:
     """Takes a step for each loss that it yields. Reading the loss is a step's only wait for the device."""
     forced = [getattr(SDPBackend, f"{b.upper()}_ATTENTION") for b in ATTENTION_BACKENDS if f"-{b}" in o.impl]
     graphed = o.impl.endswith("-graphs")
@@ -213,8 +212,7 @@ def train(o: Namespace, model: nn.Module, rates: Iterable[float]) -> Iterator[fl
 
     torch.manual_seed(1)
     take_step = as_graph(step) if graphed else step
-    for _, rate in zip(range(o.steps), rates, strict=False):
-        optimizer.param_groups[0]["lr"] = rate
+    for _ in range(o.steps):
         yield take_step().item()
 
 
@@ -243,7 +241,7 @@ def main() -> None:
     hold_freed_memory()
     torch.set_num_threads(o.threads)
     start = time.perf_counter()
-    for step, loss in enumerate(train(o, build(o), repeat(o.lr)), 1):
+    for step, loss in enumerate(train(o, build(o)), 1):
         line = {"step": step, "loss": loss, "step_ms": 1e3 * (time.perf_counter() - start)}
         if o.device == "cuda":
             line["device_bytes"] = torch.cuda.max_memory_allocated()

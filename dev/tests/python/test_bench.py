@@ -3,14 +3,11 @@
 import json
 import re
 import sys
-from unittest.mock import Mock
 
 import pytest
 
 import bench
-from lib import loss_race
-from lib.loss_race import dense_twin
-from lib.trainer_io import ROOT, describe, flags
+from lib.trainer_io import flags
 from peers import lineup, peer
 from peers.race import Runner, Schedule, race
 
@@ -22,7 +19,7 @@ QUICK = ["--preset=tiny", "--rounds=2", "--seconds=0", *flags(SHAPE)]
 def losses(text, **options):
     arguments = flags({**SHAPE, "data": text, "steps": 5, "lr": 0.01, **options})
     o = peer.parse_arguments(arguments)
-    return list(peer.train(o, peer.build(o), [o.lr] * o.steps))
+    return list(peer.train(o, peer.build(o)))
 
 
 @pytest.mark.parametrize("impl", lineup.EAGER_PEERS)
@@ -44,41 +41,17 @@ def test_the_looped_peer_races_before_hopper():
     assert "lean-loop" not in lineup.gpu_peers((9, 0))
 
 
-def test_the_dense_twin_differs_only_by_the_routers(text):
-    moe, dense = (
-        describe(ROOT / "train_moe", flags(shape | {"data": text}))["active_parameters"]
-        for shape in (SHAPE, SHAPE | dense_twin(SHAPE))
-    )
-    assert moe - dense == SHAPE["layers"] * SHAPE["experts"] * SHAPE["dim"]
-
-
-def test_the_dense_race_gives_equal_time(tool, text, tmp_path, capsys, monkeypatch):
-    def step_seconds(trainer, words, least):
-        return 0.04 if "--experts=1" in words else 0.05
-
-    monkeypatch.setattr(loss_race, "seconds_per_step", step_seconds)
-    monkeypatch.setattr(bench, "train_each", train := Mock(wraps=bench.train_each))
-    race_options = ["--parts=dense", "--dense-seconds=2", "--precision=fp32", "--pictures", tmp_path]
-    tool(bench, *QUICK, "--data", text, *race_options)
-    rows = re.findall(r"\| (\w+) +\| (\d+) +\| [\d,]+ +\| ([\d.]+)", capsys.readouterr().out)
-    assert [row[:2] for row in rows] == [("MoE", "40"), ("dense", "50")]
-    assert all(float(row[2]) < 5 for row in rows)  # from log(256), which is 5.5
-    assert all("--precision=fp32" in words for words in train.call_args.args[1].values())
-    assert (tmp_path / "dense-tiny.png").stat().st_size > 0
-
-
-def test_the_whole_report(tool, text, tmp_path, capsys, monkeypatch):
+def test_the_whole_report(tool, text, capsys, monkeypatch):
     monkeypatch.setattr(bench, "cpu_has_bf16", lambda: False)
-    every_part = ["--parts", *set(bench.PARTS) - {"waits"}, "--dense-seconds=0", "--pictures", tmp_path]
+    every_part = ["--parts", *set(bench.PARTS) - {"waits"}]
     tool(bench, *QUICK, "--data", text, "--peers", "lean-loop", *every_part)
     output = capsys.readouterr().out
     assert re.search(r"tiny: [\d.]+x the speed of lean-loop, in 0\.\d+ of its memory", output)
     assert re.search(r"\| 1\.[01]\dx even +\| 2\.00x even", output)
     assert "2 and 20" in output
-    assert str(tmp_path / "dense-tiny.png") in output
 
 
-def test_the_best_peers_are_found_once(tool, tmp_path, monkeypatch, capsys):
+def test_the_best_peers_race(tool, monkeypatch, capsys):
     started = []
 
     def stand_in(name, options, args):
@@ -88,9 +61,8 @@ def test_the_best_peers_are_found_once(tool, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(bench, "peer_runner", stand_in)
     monkeypatch.setattr(bench, "cpu_has_bf16", lambda: False)
-    for _ in range(2):
-        tool(bench, *QUICK, "--parts", "peers", "--survey", tmp_path / "survey.json")
-    assert started == lineup.PEERS + 2 * ["lean-grouped", "hf-eager-compile"]
+    tool(bench, *QUICK, "--parts", "peers")
+    assert started == [*lineup.PEERS, "lean-grouped", "hf-eager-compile"]
     assert re.search(r"lean-grouped +\| 32,000", capsys.readouterr().out)
 
 
@@ -105,12 +77,6 @@ def test_the_headline_is_against_autocast_where_that_is_faster(tool, monkeypatch
     output = capsys.readouterr().out
     assert re.search(r"tiny: [\d.]+x the speed of lean-loop in bf16,", output)
     assert re.search(r"tiny, both in fp32: [\d.]+x the speed of lean-loop,", output)
-
-
-def test_another_file_is_not_taken_for_the_survey(tool, tmp_path):
-    (tmp_path / "mine.json").write_text('{"name": "mine"}')
-    with pytest.raises(SystemExit, match="not a survey"):
-        tool(bench, *QUICK, "--parts", "peers", "--survey", tmp_path / "mine.json")
 
 
 def test_a_bench_without_peers_fails(tool, monkeypatch):

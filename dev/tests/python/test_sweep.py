@@ -15,13 +15,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import sweep as sweeper
 from conftest import trainer
-from lib import event_files, loss_race
+from lib import event_files
 from lib.agreement import measure_agreement
 from lib.figures import save_figure
 from lib.metrics import read_metrics
 from lib.trainer_io import ROOT, ToolError, read_tensors
 from plot import draw
-from sweep import MACHINE_OPTIONS, pick, table_row
+from sweep import MACHINE_OPTIONS, paired_difference, pick, table_row
 
 MODEL = "--layers 2 --dim 16 --heads 2 --experts 4 --expert-dim 8 --batch 2 --seq-len 16"
 COMMON = ["--data", ROOT / "train_moe.c", *f"{MODEL} --steps 12 --warmup 12 --threads 1".split()]
@@ -36,14 +36,14 @@ def sweep(out, *arguments, extra=""):
     return tool("sweep.py", "--out", out, "--seeds", "1", "2", *arguments, "--", *COMMON, *extra.split())
 
 
-def write_run(folder, loads, dropped=0.0, tail="", first=0):
+def write_run(folder, loads, dropped=0.0, tail="", first=0, loss=2.5):
     """A run of 60 steps whose layers have these loads throughout."""
     folder.mkdir()
-    router = {"aux": 1.5, "entropy": 0.5, "dropped": dropped}
+    router = {"aux": 1.5, "entropy": 0.5, "dropped": dropped, "unserved": dropped / 5}
     layers = [{"layer": first + index, **router, "load": load} for index, load in enumerate(loads)]
     each = {"loss": 3, "lr": 0.01, "grad_norm": 2, "step_ms": 100, "layers": layers}
-    steps = [{"step": s, "tokens": 8 * s, **each} for s in range(1, 61)]
-    lines = [*steps, {"step": 60, "val_loss": 2.5, "val_bits_per_byte": 1.25}]
+    steps = [{"step": s, "tokens": 50 * s, **each} for s in range(1, 61)]
+    lines = [*steps, {"step": 60, "val_loss": loss, "val_bits_per_byte": 1.25}]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + tail)
     return folder
 
@@ -143,9 +143,9 @@ def read_table(path):
 def test_each_setting_gets_the_steps_that_fit_and_keeps_them(quick_sweep, tmp_path, monkeypatch):
     settings = ["--vary", "experts", 4, 8, "--seconds", 0.06]
     common = pick([str(word) for word in COMMON], ("--steps",), wanted=False)
-    assert 0 < loss_race.seconds_per_step(ROOT / "train_moe", common, 0.005) < np.inf
+    assert 0 < sweeper.seconds_per_step(ROOT / "train_moe", common, 0.06) < np.inf
     paces = [0.02, 0.01]  # a third trial would find none
-    monkeypatch.setattr(loss_race, "seconds_per_step", lambda *_: paces.pop())
+    monkeypatch.setattr(sweeper, "seconds_per_step", lambda *_: paces.pop())
     assert quick_sweep(*settings, common=common) == quick_sweep(*settings, common=common)
     assert [row["Steps"] for row in read_table(tmp_path / "out/table.md")] == ["6", "3"]
     assert len(read_metrics(tmp_path / "out/experts=8-seed1").step) == 3
@@ -210,9 +210,28 @@ def test_a_resumed_run_keeps_the_options_of_the_machine():
 
 def test_the_table_gives_the_last_steps_routing(tmp_path):
     run = read_metrics(write_run(tmp_path / "run", [[50, 49, 1, 0], [25, 25, 25, 25]], dropped=0.25))
-    routing = ["50.0%", "2.0 of 8", "25.0%", "1.50"]
-    row = table_row("x", [run], 1, {"parameters": 1200, "active_parameters": 30})
-    assert [*row.values()] == ["x", "2.500", "2.500-2.500", *routing, "6.0", "1.250", "1,200", "30"]
+    routing = ["50.0%", "2.0 of 8", "25.0%", "1.50", "5.0%", "1.50"]  # of 100 picks, 50 tokens keep 75
+    runs = {1: run}
+    row = table_row("x", runs, runs, 1, {"parameters": 1200, "active_parameters": 30})
+    assert [*row.values()] == ["x", "2.500", "2.500-2.500", "", *routing, "6.0", "1.250", "1,200", "30"]
+
+
+def test_the_difference_pairs_runs_by_seed(tmp_path):
+    def runs(name, losses):
+        return {s: read_metrics(write_run(tmp_path / f"{name}{s}", [], loss=x)) for s, x in losses.items()}
+
+    first, other = runs("a", {1: 2.0, 2: 3.0, 4: 9.0}), runs("b", {2: 3.3, 1: 2.1, 3: 7.0})
+    assert paired_difference(other, first) == "+0.200 ± 0.100"
+    assert paired_difference({1: first[1]}, other) == "-0.100"
+    assert paired_difference({3: other[3]}, first) == ""
+
+
+def test_picks_are_measured(quick_sweep, tmp_path):
+    """Four experts with room for 4 of the 32 tokens each can keep 16 picks at most."""
+    quick_sweep("--vary", "capacity-factor", 0, 0.25)
+    free, capped = read_table(tmp_path / "out/table.md")
+    assert (free["Picks a token"], free["Unserved"]) == ("2.00", "0.0%")
+    assert 0.25 <= float(capped["Picks a token"]) <= 0.5 and float(capped["Unserved"][:-1]) >= 50
 
 
 def test_the_picture_shows_each_layer_of_each_run(tmp_path):
