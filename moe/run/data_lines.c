@@ -19,10 +19,6 @@ static void print_files(const char *label, const Data *parts) {
     fputc('\n', stderr);
 }
 
-static void print_left_out(int count, const char *reason) {
-    if (count) fprintf(stderr, "note    left out %d file%s %s\n", count, count > 1 ? "s" : "", reason);
-}
-
 static void print_sides(const Dataset *d, const Options *o) {
     fprintf(stderr, "data    %zu tokens to train on, %zu %s, vocabulary %d\n", d->train.count, d->val.count,
             d->leaks ? "to score" : "held out", o->vocab_size);
@@ -85,10 +81,13 @@ void dataset_describe(const Dataset *d, const Options *o) {
         print_sides(d, o);
         print_passes(d, o);
         print_doubts(d);
-        print_left_out(d->other_splits, "named for validation or testing");
+        if (d->test_files.files)
+            print_files("note    left out, as named for validation or testing: ", &d->test_files);
     }
-    if (o->command == EVAL && d->other_splits) print_files("data    scoring only ", &d->stream);
-    print_left_out(d->repeats, "given a second time");
+    if (o->command == EVAL && d->is_narrowed) print_files("data    scoring only ", &d->stream);
+    if (d->repeats)
+        fprintf(stderr, "note    left out %d file%s given a second time\n", d->repeats,
+                d->repeats > 1 ? "s" : "");
     if (d->skipped.count) {
         fprintf(stderr, "note    skipped %d file%s not %s", d->skipped.count,
                 d->skipped.count > 1 ? "s that are" : " that is",

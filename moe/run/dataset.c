@@ -24,7 +24,7 @@ static void find_files(Dataset *d, const Options *o, const char *paths, Data *re
                      : f->name.split == TEST_SPLIT ? test
                                                    : rest;
         if (!test && f->name.beside_validation && o->command != INSPECT) {
-            d->other_splits += o->command == EVAL;
+            d->is_narrowed = true;
         } else if (!set_add(&seen, f->identity + (list != rest) + (list == test))) {
             d->repeats++;
         } else {
@@ -55,7 +55,6 @@ static bool open_files(Dataset *d, Options *o, const DataRecord *record) {
         restore_sources(&d->files, record->source_files);
     } else {
         find_files(d, o, o->data, &d->files, names_count ? &d->val_files : &d->test_files, &d->test_files);
-        d->other_splits = d->test_files.file_count;
     }
     if (!d->files.file_count) {
         fail(
@@ -138,7 +137,9 @@ static bool restore_sides(Dataset *d, const Options *o, Tokenizer *encoder, cons
 // it has none of its own, and all do if those files are too few to measure by, as a checkout's fixtures are.
 static void choose_sides(Dataset *d, const Options *o, bool by_name, Data *val_parts) {
     const Data *all = &d->whole, *val = &d->val_files;
-    bool too_few = val->count < LARGE_FILE && val->count * 1000 < all->count;
+    size_t unnamed = 0;
+    for (int i = 0; i < all->file_count; i++) unnamed += all->files[i].name.split ? 0 : all->files[i].count;
+    bool too_few = val->count < LARGE_FILE && val->count * 1000 < unnamed;
     for (const DataFile *f = all->files, *end = f; f < all->files + all->file_count; f = end) {
         while (end < all->files + all->file_count && (!o->mix || end->name.source == f->name.source)) end++;
         if (!val->files || (by_name && (too_few || (o->mix && !source_range(val, f->name.source).count)))) {
@@ -279,9 +280,10 @@ void dataset_open(Dataset *d, Options *o, Tokenizer *tokenizer, DataRecord *reco
 
 static void require_windows(const Dataset *d, const Options *o, const DataRecord *record) {
     size_t window = (size_t)o->seq_len + 1;
-    const char *why = record->split || d->other_splits ? "Names such as train and validation split this "
-                                                         "data, and each part needs --seq-len + 1. " WAY_ROUND
-                                                       : "Training and validation each need --seq-len + 1";
+    const char *why = record->split || d->test_files.files
+                          ? "Names such as train and validation split this "
+                            "data, and each part needs --seq-len + 1. " WAY_ROUND
+                          : "Training and validation each need --seq-len + 1";
     if (!d->val_files.files) data_require(&d->files, 10 * window, why);
     data_require(d->stream.files ? &d->stream : &d->files, window, why);
     data_require(&d->val_stream, window, why);

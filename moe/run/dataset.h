@@ -20,9 +20,10 @@ typedef struct {
 
     // For the start-up lines
     Skipped skipped;
-    int repeats, other_splits;  // files that were left out
-    size_t set_aside;           // tokens that were cut from training, before any encoding
-    double share_seen;          // of the sample of training text, that is in the validation text
+    int repeats;        // files that were given a second time
+    bool is_narrowed;   // a folder stands for just its validation files
+    size_t set_aside;   // tokens that were cut from training, before any encoding
+    double share_seen;  // of the sample of training text, that is in the validation text
     bool is_too_large, cannot_cut, past_is_unknown;
 } Dataset;
 

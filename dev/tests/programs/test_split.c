@@ -101,7 +101,7 @@ static void files_named_for_validation_are_the_validation_data(void) {
         succeeds("rm -rf val; mkdir -p val/validation; cp D/train* val/%s; cp D/val* val/%s", names[i][0],
                  names[i][1]);
         write_shard("val/test.bin", SHARD_16, random_ids(50, 256), 50);
-        check_same_training("wanted", "left out 1 file named for validation or testing", "val");
+        check_same_training("wanted", "named for validation or testing: val/test.bin", "val");
     }
     write_shard("other.bin", SHARD_16, random_ids(70, 256), 70);
     CHECK(contains(succeeds(TRAIN_ON "D --val-data other.bin").err, "300 tokens to train on, 70 held out"));
@@ -164,7 +164,7 @@ static void a_split_that_leaves_too_little_is_named_with_the_way_round(void) {
 static void test_files_are_not_trained_on_without_validation_files_either(void) {
     succeeds("mkdir T; head -c 900 text.txt >T/train.txt; tail -c 300 text.txt >T/test.txt");
     succeeds(TRAIN_ON "T/train.txt --out wanted");
-    check_same_training("wanted", "810 tokens to train on, 90 held out|left out 1 file", "T");
+    check_same_training("wanted", "810 tokens to train on, 90 held out|or testing: T/test.txt", "T");
 }
 
 static void eval_of_a_folder_scores_its_validation_files(void) {
