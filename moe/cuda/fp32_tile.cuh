@@ -25,9 +25,7 @@ struct HeadRows {
     const float *data;
     int ld, rows, half;  // half of the head's size
 
-    __device__ __forceinline__ HeadRows from(int row) const {
-        return {data + (size_t)row * ld, ld, rows - row, half};
-    }
+    METHOD HeadRows from(int row) const { return {data + (size_t)row * ld, ld, rows - row, half}; }
 };
 
 // The head's column for one of a slice's, or -1 if there is none. With heads of size 80, slice 1 has columns
@@ -41,13 +39,11 @@ DEVICE int head_column(int half, int slice, int column) {
 struct alignas(16) Fp32Tile {
     float data[FP32_TILE][FP32_TILE];
 
-    __device__ __forceinline__ float &at(int row, int column) { return data[row][column ^ (row & 7) << 2]; }
-    __device__ __forceinline__ Run<float, 4> run(int row, int column) {
-        return *(Run<float, 4> *)&at(row, column);
-    }
+    METHOD float &at(int row, int column) { return data[row][column ^ (row & 7) << 2]; }
+    METHOD Run<float, 4> run(int row, int column) { return *(Run<float, 4> *)&at(row, column); }
 
     // A tile that is only read along its rows needs no swizzle, and its addresses then take fewer registers.
-    __device__ __forceinline__ void fill(HeadRows from, int slice, bool swizzled = true) {
+    METHOD void fill(HeadRows from, int slice, bool swizzled = true) {
         unsigned thread = opaque((int)threadIdx.x);  // or the compiler keeps each address, and spills
         int column = (int)(thread % FP32_TILE), source = head_column(from.half, slice, column);
 #pragma unroll 8

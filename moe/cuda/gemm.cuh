@@ -36,15 +36,15 @@ struct OperandLoader {
 
     // A stage's tokens are asked for before the last stage's copies, so that they do not queue behind them.
     // With K along the rows, the stored rows never change.
-    __device__ __forceinline__ void look_ahead(int k) {
+    METHOD void look_ahead(int k) {
         if (LAYOUT == K_DOWN_COLUMNS) next.find_rows(view, k);
     }
 
-    __device__ __forceinline__ void advance() {
+    METHOD void advance() {
         if (LAYOUT == K_DOWN_COLUMNS) copy = next;
     }
 
-    __device__ __forceinline__ void start(Stage &stage, int k, int part, int parts) const {
+    METHOD void start(Stage &stage, int k, int part, int parts) const {
         copy.start(stage, view.from_column(LAYOUT == K_ALONG_ROWS ? k : 0), part, parts);
     }
 };
@@ -136,13 +136,13 @@ struct Fp32Loader {
         return (int)(ALONG ? threadIdx.x / FP32_TILE_K : threadIdx.x % STRIDE) + i * STRIDE;
     }
 
-    __device__ __forceinline__ void find_rows(int k) {
+    METHOD void find_rows(int k) {
         UNROLL for (int i = 0; i < (ALONG ? COUNT : 1); i++) {
             stored[i] = view.stored_row(ALONG ? my_place(i) : k + my_k());
         }
     }
 
-    __device__ __forceinline__ void fetch(int k) {
+    METHOD void fetch(int k) {
         int ld = opaque(view.ld);  // or the compiler keeps a pointer for each row
         UNROLL for (int i = 0; i < COUNT; i++) {
             int row = stored[ALONG ? i : 0], column = ALONG ? k + my_k() : my_place(i);
@@ -151,7 +151,7 @@ struct Fp32Loader {
         if (!ALONG) find_rows(k + FP32_TILE_K);
     }
 
-    __device__ __forceinline__ void put(Stage &stage) const {
+    METHOD void put(Stage &stage) const {
         UNROLL for (int i = 0; i < COUNT; i++) stage[my_k()][my_place(i)] = fetched[i];
     }
 };
@@ -205,12 +205,12 @@ DEVICE void gemm_main_loop(Accumulator<64, 64> &acc, View<float> a_view, View<fl
 struct alignas(16) EpilogueTile {
     float data[16][64];
 
-    __device__ __forceinline__ float *at(int row, int column) {
+    METHOD float *at(int row, int column) {
         return &data[row][column ^ (row & 3) << 3 ^ ((row ^ column >> 5) & 1) << 2];
     }
 
     template <int ROWS>
-    __device__ __forceinline__ void fill(Accumulator<ROWS, 64> &acc, int first_row) {
+    METHOD void fill(Accumulator<ROWS, 64> &acc, int first_row) {
         __syncwarp();
         UNROLL for (int i = 0; i < 2; i++) {
             UNROLL for (int j = 0; j < 16; j += 2) {

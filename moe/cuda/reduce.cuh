@@ -38,7 +38,8 @@ DEVICE void add_rows(float *out, Mode mode, const float *partials, int rows, int
     if (warp_id() == 0 && c < columns) out[c] = total + (mode == ACCUMULATE ? out[c] : 0);
 }
 
-static __global__ void sum_rows_kernel(float *out, Mode mode, const float *partials, int rows, int columns) {
+static __global__ void __launch_bounds__(1024)
+    sum_rows_kernel(float *out, Mode mode, const float *partials, int rows, int columns) {
     add_rows(out, mode, partials, rows, columns);
 }
 
@@ -63,7 +64,7 @@ static Partials take_partials(Pool *pool, const std::vector<float *> &sums, int 
     return {tables, pool_take_copy(pool, sums.data(), sums.size()), (int)sums.size(), rows, columns};
 }
 
-static __global__ void sum_partials_kernel(Partials p, Mode mode) {
+static __global__ void __launch_bounds__(1024) sum_partials_kernel(Partials p, Mode mode) {
     add_rows(p.sums[blockIdx.y], mode, p.of(blockIdx.y), p.rows, p.columns);
 }
 

@@ -1,7 +1,7 @@
-// The scans of the router's counting sort.
+// Counting sorts: the scans of the router's, and the host's for the embedding.
 //
-// It sorts the picks by expert in three steps: count what each chunk of 32 tokens puts in each bucket, scan
-// the counts into offsets, and let a warp place its chunk. With two buckets and three chunks:
+// The router sorts the picks by expert in three steps: count what each chunk of 32 tokens puts in each
+// bucket, scan the counts into offsets, and let a warp place its chunk. With two buckets and three chunks:
 //
 //     counts   chunk 0:  20 12       offsets    0  0       start   0 62 96
 //              chunk 1:  12 20                 20 12
@@ -9,6 +9,8 @@
 //
 // So chunk 1's items for bucket 1 go to the places from 62 + 12 on.
 #pragma once
+
+#include <numeric>
 
 #include "moe/cuda/memory.cuh"
 #include "moe/cuda/reduce.cuh"
@@ -41,4 +43,13 @@ DEVICE void scan_totals(int *start, int buckets) {
     int bucket = (int)threadIdx.x, total = bucket < buckets ? start[bucket] : 0, before = block_prefix(total);
     if (bucket < buckets) start[bucket] = before;
     if (bucket == buckets - 1) start[buckets] = before + total;
+}
+
+// On the host: the indices that sort these keys, which lie in [0, limit). Equal keys stay in order.
+inline std::vector<int> argsort(const int32_t *keys, int count, int limit) {
+    std::vector<int> order(count), next(limit + 1);
+    for (int i = 0; i < count; i++) next[keys[i] + 1]++;
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    for (int i = 0; i < count; i++) order[next[keys[i]]++] = i;
+    return order;
 }

@@ -17,13 +17,9 @@ constexpr bool IS_BF16 = std::is_same_v<Real, bf16>;
 struct Vec8 {
     float values[8];
 
-    __device__ __forceinline__ float &operator[](int i) { return values[i]; }
-    __device__ __forceinline__ float operator[](int i) const { return values[i]; }
+    METHOD float &operator[](int i) { return values[i]; }
+    METHOD float operator[](int i) const { return values[i]; }
 };
-
-DEVICE Vec8 vec8_of(float4 low, float4 high) {
-    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-}
 
 // ---------------------------------------------------------------------------------------------------------
 // Which columns a thread has
@@ -44,18 +40,18 @@ template <int RUN, int LANES = 32>
 struct Columns {
     int first, end;  // this thread's first column, and the row's end. Nothing past the end is touched
 
-    __device__ __forceinline__ explicit Columns(int end, int start = 0)
+    METHOD explicit Columns(int end, int start = 0)
         : first(start + (int)(threadIdx.x % LANES) * RUN), end(end) {}
 
     // The column of the Vec8's number i, and how far that is from the first.
-    __device__ __forceinline__ int of(int i) const { return first + step(i); }
+    METHOD int of(int i) const { return first + step(i); }
     DEVICE int step(int i) { return i / RUN * RUN * LANES + i % RUN; }
 
-    __device__ __forceinline__ bool any() const { return first < end; }
-    __device__ __forceinline__ void next(int threads = LANES) { first += 8 * threads; }
+    METHOD bool any() const { return first < end; }
+    METHOD void next(int threads = LANES) { first += 8 * threads; }
 
     // The same columns if the row exists, and otherwise none.
-    __device__ __forceinline__ Columns only_if(bool exists) const {
+    METHOD Columns only_if(bool exists) const {
         Columns some = *this;
         some.end = exists ? end : 0;
         return some;

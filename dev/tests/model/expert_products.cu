@@ -20,6 +20,7 @@ static const Case CASES[] = {
     {"ragged", SWIGLU, 448, 192, {129, 0, 1}, OVERWRITE, true},
     {"ragged, with biases", GELU, 192, 448, {0, 67, 0}, OVERWRITE, true},
     {"crowded, so split along K", SWIGLU, 64, 64, {3, 777, 0, 256}, ACCUMULATE, true},
+    {"crowded, so split and rounded", SWIGLU, 64, 64, {300, 1}, OVERWRITE, true},
     {"crowded, with biases", GELU, 64, 128, {0, 513, 0}, ACCUMULATE, true},
     {"shared", SWIGLU, 128, 320, {128}, ACCUMULATE, false},
     {"mostly empty",
@@ -95,6 +96,8 @@ static void check_case(const Case &c, const Card &card) {
     Experts ex = {c.type, c.C, c.F, (int)U, {}, {}, {}, {}, pre.device, h.device, y.device};
     ex.up.rounded = up.device, ex.up.grad = dup.device;
     ex.down.rounded = down.device, ex.down.grad = ddown.device;
+    Numbers<bf16> rounded_dup(E * U * C);
+    if (c.mode == OVERWRITE) ex.up.rounded_grad = rounded_dup.device;
     if (c.type == GELU) {
         ex.up_bias.value = up_bias.device, ex.up_bias.grad = dup_bias.device;
         ex.down_bias.value = down_bias.device, ex.down_bias.grad = ddown_bias.device;
@@ -103,7 +106,7 @@ static void check_case(const Case &c, const Card &card) {
     // With two SMs even these shapes give each persistent block several tiles.
     auto run_with = [&](bool hopper, bool short_stages) -> std::vector<Output> {
         gemm_kernels = {hopper, short_stages, 2, 0};
-        for (auto *tensor : {&pre, &h, &y}) tensor->upload();
+        for (auto *tensor : {&pre, &h, &y, &rounded_dup}) tensor->upload();
         for (auto *tensor : {&dgate, &dup, &ddown, &dup_bias, &ddown_bias, &workspace}) tensor->upload();
         experts_forward(ex, x.device, picks);
         Output forward[] = {output_of("pre", pre), output_of("h", h), output_of("y", y)};
@@ -117,6 +120,7 @@ static void check_case(const Case &c, const Card &card) {
                 output_of("dgate", dgate),
                 output_of("ddown", ddown),
                 output_of("dup", dup),
+                output_of("dup in bf16", rounded_dup),
                 output_of("dx", y),
                 output_of("dup_bias", dup_bias),
                 output_of("ddown_bias", ddown_bias)};
