@@ -4,6 +4,8 @@
 #include "moe/base/set.h"
 #include "moe/files/split.h"
 
+#define LFS_POINTER "version https://git-lfs."
+
 enum { TEXT_PROBE = 8192, OUTWEIGHS = 10 };  // bytes; and times as many bytes
 
 typedef enum { TEXT, SHARD, PACKED, OTHER, KINDS } Kind;
@@ -16,24 +18,26 @@ static const uint8_t *first_nul(const DataFile *f) {
     return f->size ? memchr(f->map, 0, MIN(f->size, TEXT_PROBE)) : NULL;
 }
 
-static Kind kind_of(const DataFile *f) {
-    const char *path = f->name.path;
-    if (starts_with(f, "version https://git-lfs.")) {
-        if (f->name.folder && has_extension(path, "png|jpg|jpeg|gif|pdf|mp4")) return OTHER;
-        fail("%s: is a Git LFS pointer, and not the data itself. Fetch that with `git lfs pull`", path);
-    }
-    if (is_shard(path)) return SHARD;
-    if (!first_nul(f) && !starts_with(f, "%PDF-")) return TEXT;
-    return has_extension(path, "txt|gz|zst|bz2|xz|parquet|arrow") ? PACKED : OTHER;
-}
-
 static __attribute__((noreturn)) void refuse_binary(const DataFile *f) {
+    if (starts_with(f, LFS_POINTER)) {
+        fail("%s: is a Git LFS pointer, and not the data itself. Fetch that with `git lfs pull`",
+             f->name.path);
+    }
     if (starts_with(f, "%PDF-"))
         fail("%s: is a PDF, not plain text. Convert it, as with pdftotext", f->name.path);
     fail(
         "%s: is not plain text: found a NUL at byte %td, as in a picture, UTF-16, gzip or parquet. Save text "
         "as UTF-8, or unpack it with data/prepare.py; a file of token ids must be named *.bin or *.npy",
         f->name.path, first_nul(f) - f->map);
+}
+
+static Kind kind_of(const DataFile *f) {
+    const char *path = f->name.path;
+    if (starts_with(f, LFS_POINTER) && has_extension(path, "png|jpg|jpeg|gif|pdf|mp4")) return OTHER;
+    if (starts_with(f, LFS_POINTER)) refuse_binary(f);
+    if (is_shard(path)) return SHARD;
+    if (!first_nul(f) && !starts_with(f, "%PDF-")) return TEXT;
+    return has_extension(path, "txt|gz|zst|bz2|xz|parquet|arrow") ? PACKED : OTHER;
 }
 
 static bool is_surely_shard(const DataFile *f) {
@@ -65,9 +69,9 @@ static Kind choose_kind(const DataFile *files, int count, bool reads_ids) {
     }
     set_free(&has_shards);
     if (example[SHARD] && (!example[TEXT] || bytes[SHARD] > OUTWEIGHS * bytes[TEXT])) return SHARD;
-    if (bytes[PACKED] > OUTWEIGHS * bytes[TEXT]) refuse_binary(example[PACKED]);
+    if (example[PACKED] && bytes[PACKED] > OUTWEIGHS * bytes[TEXT]) refuse_binary(example[PACKED]);
     if (!example[TEXT]) refuse_binary(files);
-    if (bytes[TEXT] >= OUTWEIGHS * bytes[SHARD]) return TEXT;
+    if (!example[SHARD] || bytes[TEXT] >= OUTWEIGHS * bytes[SHARD]) return TEXT;
     fail(
         "%s and %s: their folder has %s of text and %s of shards, so either might be meant. Name the one "
         "that is",

@@ -117,7 +117,7 @@ def test_no_held_out_file_is_trained_on_and_every_training_file_is(seed, prepare
     assert set(train) == letters["train"]
     assert set(val) == letters["val"] if letters["val"] else set(val) <= letters["train"]
 
-    write(other := tmp_path / "other.txt", "." * SIZE)  # since a file of one letter repeats its own last tenth
+    write(other := tmp_path / "other.txt", "." * SIZE)  # a file of one letter repeats its own last tenth
     options = flags({**SMALL, "batch": 400, "seq-len": 4, "val-data": other, "out": tmp_path / "dump"})
     subprocess.run([ROOT / "train_moe", "dump", "--data", *sources, *options], check=True)
     assert set(letters_in(read_tensors(tmp_path / "dump", ("inputs",))[0]["inputs"])) == letters["train"]
