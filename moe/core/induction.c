@@ -18,10 +18,10 @@
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 
-#define CONSTANT_SIZE 0.4   // times the length of a random embedding
+#define CONSTANT_SIZE 0.55  // times the length of a random embedding
 #define QUIET 0.3           // shrinks the embedding's noise where the heads write
 #define LOOK_BACK_GAIN 2.2  // QK-norm's weights, which set how sharply each head attends
-#define MATCH_GAIN 1.6
+#define MATCH_GAIN 1.4
 #define GUESS_LOGIT 3.2  // what the head adds to the logit of a token whose code is in GUESS
 
 // The residual stream's channel 0 holds a constant. Three bands of channels follow, and each holds a token's

@@ -100,10 +100,15 @@ void option_set(Options *o, const char *name, const char *value, const char *fil
     o->source[spec - option_table] = file ? FROM_CHECKPOINT : FROM_USER;
 }
 
-void option_choose(Options *o, const char *name, const char *value) {
+void option_choose(Options *o, const char *name, double value) {
+    const OptionSpec *spec = find(name);
     if (is_given(o, name)) return;
-    parse_value(o, find(name), value, NULL);
-    o->source[find(name) - option_table] = FROM_CLOCK;
+    if (spec->type == INTEGER || spec->type == NUMBER) value = fmin(fmax(value, spec->min), spec->max);
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.2g", value);
+    if (spec->type == NUMBER) *(double *)field(o, spec) = strtod(digits, NULL);
+    if (spec->type != NUMBER) *(int *)field(o, spec) = (int)value;
+    o->source[spec - option_table] = FROM_CLOCK;
 }
 
 Source option_source(const Options *o, const char *name) {

@@ -77,8 +77,9 @@ void options_free(Options *o);
 
 // `file` is the checkpoint that the values came from, to blame for a bad one, or NULL for the command line.
 void option_set(Options *o, const char *name, const char *value, const char *file);
-// For --minutes: sets an option, unless the user has.
-void option_choose(Options *o, const char *name, const char *value);
+// For --minutes: sets an option, unless the user has. A real number is rounded to two digits, and a whole one
+// down, each within the option's range.
+void option_choose(Options *o, const char *name, double value);
 // Fills in the preset, the recipe and the values that follow from others, and refuses an impossible
 // combination.
 void options_resolve(Options *o, const char *file);

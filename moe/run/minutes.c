@@ -71,15 +71,21 @@ void minutes_choose_model(const Backend *backend, Options *o, const Dataset *d, 
     }
 }
 
-static void choose_whole(Options *o, const char *name, double value) {
-    char text[32];
-    snprintf(text, sizeof text, "%.0f", floor(fmin(fmax(value, 1), 1e9)));
-    option_choose(o, name, text);
+// A short run is validated once, and a long one up to ten times.
+static void choose_validation(Options *o, Pace pace, double seconds, double steps) {
+    double count = ceil(fmin(steps / 1000, 10));
+    double rows = VALIDATION * seconds / count / pace.validation * o->batch * ranks.count;
+    option_choose(o, "eval-windows", fmin(rows, (double)MOST_VALIDATION_TOKENS / o->seq_len));
+    option_choose(o, "eval-every", count > 1 ? ceil(steps / count) : 0);
 }
 
-static double validation_seconds(const Options *o, const Dataset *d, Pace pace) {
-    size_t windows = validation_windows(o, d->val.count, 1).count;
-    return pace.validation * ceil((double)windows / o->batch);
+static double steps_that_fit(const Options *o, const Dataset *d, Pace pace, double seconds) {
+    size_t batches = ceil_div(validation_windows(o, d->val.count, 1).count, (size_t)o->batch * ranks.count);
+    double validation = pace.validation * (double)batches, every = steps_between_validations(d, o);
+    if (d->scored.count > 1) validation *= 2;  // each source is scored again by itself
+    if (every == 0) return (seconds - validation) / pace.step;
+    double round = every * pace.step + validation, rounds = floor(seconds / round);
+    return rounds * every + fmax(0, seconds - rounds * round - validation) / pace.step;
 }
 
 static void print_choices(const Options *o) {
@@ -100,21 +106,14 @@ double minutes_choose_steps(const Backend *backend, Options *o, const Dataset *d
     double saving = o->save * 16.0 * (double)params.total / SAVED_BYTES_A_SECOND;  // the first and the last
     double seconds = seconds_left(o, start) - pace.setup - saving;
     double most_steps = ceil(MOST_PASSES * (double)d->train.count / tokens_per_step(o));
-
-    if (minutes_choose_the_model(o)) {
-        double steps = fmin(seconds / pace.step, most_steps), count = ceil(fmin(steps / 1000, 10));
-        double rows = VALIDATION * seconds / count / pace.validation * o->batch;
-        choose_whole(o, "eval-windows", fmin(rows, MOST_VALIDATION_TOKENS / o->seq_len));
-        choose_whole(o, "eval-every", ceil(steps / count));
-    }
-    double validation = validation_seconds(o, d, pace);
-    int every = steps_between_validations(d, o);
-    double steps = (seconds - validation) / (pace.step + (every ? validation / every : 0));
-    choose_whole(o, "steps", fmin(steps, most_steps));
-    if (minutes_choose_the_model(o)) choose_whole(o, "warmup", o->steps / 100.0);
+    if (minutes_choose_the_model(o))
+        choose_validation(o, pace, seconds, fmin(seconds / pace.step, most_steps));
+    double steps = steps_that_fit(o, d, pace, fmax(0, seconds));
+    option_choose(o, "steps", fmin(steps, most_steps));
+    if (minutes_choose_the_model(o)) option_choose(o, "warmup", ceil(o->steps / 100.0));
     options_fit_warmup(o);
     if (option_source(o, "batch") == FROM_CLOCK && o->grad_accum > 1)
-        choose_whole(o, "grad-accum", o->grad_accum);
+        option_choose(o, "grad-accum", o->grad_accum);
 
     if (!is_lead()) return pace.step;
     print_choices(o);

@@ -6,7 +6,6 @@
 
 #include "dev/tests/support/fixtures.h"
 #include "dev/tests/support/suites.h"
-#include "dev/tests/support/world.h"
 #include "moe/core/family.h"
 #include "moe/core/induction.h"
 #include "moe/files/bpe_learn.h"
@@ -200,16 +199,6 @@ static void the_family_grows_smoothly_and_suits_a_gpu(void) {
     }
 }
 
-// The emulator's bf16 takes only the shapes that a GPU's does.
-static void ranks_agree_on_one_choice(void) {
-    const char *train =
-        "train_moe_emu --data text.txt --experts 2 --batch 1 --seq-len 8 --expert-parallel 2 --length 0";
-    Outcome got = world_succeeds(2, "%s --minutes 0.001 --out timed", train);
-    CHECK(contains(got.err, "bf16"));
-    world_succeeds(2, "%s %s --out again", train, chosen(got));
-    CHECK(same_bytes("timed" SAVED, "again" SAVED));
-}
-
 void minutes_tests(void) {
     RUN_IN_FOLDER(the_induction_circuit_copies_before_any_training);
     RUN_IN_FOLDER(the_circuit_fits_any_shape_in_any_portions);
@@ -220,5 +209,4 @@ void minutes_tests(void) {
     RUN_IN_FOLDER(the_chosen_options_repeat_the_run);
     RUN_IN_FOLDER(a_short_text_ends_the_run_early);
     RUN(the_family_grows_smoothly_and_suits_a_gpu);
-    if (HAS_RANKS) RUN_ON_RANKS(ranks_agree_on_one_choice);
 }

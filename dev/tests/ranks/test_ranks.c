@@ -289,11 +289,23 @@ static void the_documented_costs_follow_the_model(void) {
     }
 }
 
+static void minutes_makes_one_choice_for_all_ranks(void) {
+    const char *train =
+        "train_moe_emu --data text.txt --experts 2 --batch 1 --seq-len 8 --expert-parallel 2 --length 0 "
+        "--optimizer adamw --train-bpe 0";
+    const char *lines = world_succeeds(2, "%s --minutes 0.001 --out timed", train).err;
+    const char *chosen = strstr(lines, "chose ");
+    if (!CHECK(chosen && contains(lines, "bf16"))) return;
+    world_succeeds(2, "%s %.*s --out again", train, (int)strcspn(chosen + 6, "\n"), chosen + 6);
+    CHECK(same_bytes("timed" SAVED, "again" SAVED));
+}
+
 void rank_tests(void) {
     RUN_IN_FOLDER(the_documented_costs_follow_the_model);
     if (!HAS_RANKS) return;
     RUN_ON_RANKS(raw_gradients_equal_one_ranks);
     RUN_ON_RANKS(a_dump_takes_forced_routes);
+    RUN_ON_RANKS(minutes_makes_one_choice_for_all_ranks);
     RUN_ON_RANKS(bf16_rows_travel_whole);
     RUN_ON_RANKS(every_routing_option_trains_alike);
     RUN_ON_RANKS(todays_models_train_alike);
