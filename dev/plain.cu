@@ -362,7 +362,8 @@ static void wait_for_gpu() {
 static void *allocate_managed(size_t bytes) {
     void *memory;
     check(cudaMallocManaged(&memory, bytes));
-    return memset(memory, 0, bytes);
+    memset(memory, 0, bytes);
+    return memory;
 }
 
 // kernel<<<blocks, threads>>>(...) launches that many blocks of that many threads. This asks for enough.

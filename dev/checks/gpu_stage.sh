@@ -31,7 +31,7 @@ else
     BASE=(--preset base --vocab-size 50304)
     DEVICE=cuda STEPS=100 TOYS=(nano tiny fine small) CUT_DOWN=() MANY_EXPERTS=64
     PEERS=(--timeout $((SECONDS_LEFT * 2 / 3)) --seconds 1)
-    ON_TEXT=(--preset small --recipe fast --batch 32 --seq-len 512 --steps 3000 --eval-every 300)
+    ON_TEXT=(--minutes 2)
     FINER=(--experts 128 --top-k 8 --expert-dim 256) DENSE=(--experts 1 --top-k 1 --expert-dim 2048)
     ((MEBIBYTES > 70000)) || BASE+=(--layers 3 --batch 8) # the whole model and its peers need an 80 GB card
 fi

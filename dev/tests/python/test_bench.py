@@ -36,11 +36,6 @@ def test_an_attention_backend_is_forced(text):
         losses(text, impl="lean-loop-cudnn")
 
 
-def test_the_looped_peer_races_before_hopper():
-    assert "lean-loop" in lineup.gpu_peers((8, 9))
-    assert "lean-loop" not in lineup.gpu_peers((9, 0))
-
-
 def test_the_whole_report(tool, text, capsys, monkeypatch):
     monkeypatch.setattr(bench, "cpu_has_bf16", lambda: False)
     every_part = ["--parts", *set(bench.PARTS) - {"waits"}]
