@@ -3,7 +3,7 @@
 Unless --peers names some, it tries every peer briefly. The best hand-tuned one and the best Mixtral then
 take turns with the trainer. Every figure comes from the median step.
 On a CPU the trainer runs in its default precision and in fp32, and the peers in fp32 and, if the processor
-has bf16, under autocast. On a GPU all are in bf16, and large models go one after another.
+has bf16, in that too. On a GPU all are in bf16, and large models go one after another.
 
 `--parts waits` times the other commands and tools, each beside a peer or a baseline (dev/waits/).
 """
@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.numpy import save_file
+from threadpoolctl import threadpool_info
 
 from lib.trainer_io import (
     ROOT,
@@ -44,12 +45,12 @@ PARTS = ["peers", "router", "batch", "waits"]
 SHARES_A_CARD = 2e9  # the bytes of the largest model that races all its peers at once on a GPU
 ENDLESS = {"lr": 3e-4, "steps": 10**9}  # a race ends its runners itself
 
-Options = dict[str, Any]  # of a run. The peers take only its shape, data, threads and precision
+Options = dict[str, Any]  # of a run. The peers take only its shape, data, threads, recipe and precision
 
 
 def preset_options(preset: str, args: Namespace) -> Options:
     """The preset's shape, with the command line's changes."""
-    given = {"vocab-size": args.vocab_size, "data": args.data, "threads": args.threads}
+    given = {"vocab-size": args.vocab_size, "data": args.data, "threads": args.threads, "recipe": args.recipe}
     given |= {"precision": args.precision} if args.precision else {}
     options = describe(args.trainer, flags({"preset": preset} | given | args.shape))["options"]
     return {name: int(options[name]) for name in SHAPE} | given
@@ -96,10 +97,25 @@ def fastest(runners: list[Runner]) -> Runner | None:
 # ---- Against PyTorch
 
 
+def blas() -> str:
+    """PyTorch's library for fp32 products and, for OpenBLAS, the processor whose kernels it runs."""
+    library = re.findall(r"BLAS_INFO=(\w+)", torch.__config__.show())
+    kernels = [f"OpenBLAS for {pool['architecture']}" for pool in threadpool_info() if "architecture" in pool]
+    return "MKL" if library == ["mkl"] else ", ".join(dict.fromkeys(kernels or library))
+
+
 def describe_machine(args: Namespace) -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    blas = "".join(re.findall(r"BLAS_INFO=(\w+)", torch.__config__.show()))
-    return f"{names[0]}, {args.threads} threads, PyTorch {torch.__version__} (BLAS: {blas})"
+    return f"{names[0]}, {args.threads} threads, PyTorch {torch.__version__} ({blas()})"
+
+
+def handicap() -> str:
+    """Whatever slows PyTorch on this CPU and so flatters us, to be printed beside each ratio."""
+    if forced := os.environ.get("OPENBLAS_CORETYPE"):
+        return f". UNFAIR: OPENBLAS_CORETYPE forces PyTorch onto the kernels for {forced}"
+    if blas() == "MKL" and "GenuineIntel" not in Path("/proc/cpuinfo").read_text():
+        return ". UNFAIR: PyTorch has MKL, which keeps its fastest code for Intel's processors"
+    return ""
 
 
 def best_peers(options: Options, args: Namespace) -> list[str]:
@@ -115,7 +131,7 @@ def cpu_has_bf16() -> bool:
 
 
 def peers_by_precision(options: Options, args: Namespace) -> dict[str, list[Runner]]:
-    """PyTorch has no int16, so that meets all that it does have on this machine."""
+    """PyTorch cannot train in integers, so those meet all that it does have on this machine."""
     on_gpu = args.device == "cuda"
     usual = ["bf16"] if on_gpu else ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]
     peers: dict[str, list[Runner]] = {}
@@ -171,7 +187,8 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
             raise ToolError("no peer ran, so there is nothing to compare with")
         speed = runner.tokens_per_second / best.tokens_per_second
         memory = runner.peak_bytes / best.peak_bytes
-        print(f"\n{title}: {speed:.2f}x the speed of {best.name}, in {memory:.2f} of its memory", flush=True)
+        verdict = f"{speed:.2f}x the speed of {best.name}, in {memory:.2f} of its memory"
+        print(f"\n{title}: {verdict}{'' if on_gpu else handicap()}", flush=True)
 
 
 # ---- Against itself
@@ -253,7 +270,9 @@ def parse_arguments() -> Namespace:
     kernels = ["auto", "portable", "hopper"]
     add("--kernels", nargs="+", choices=kernels, default=["auto"], help="each races the peers (auto)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="of the peers")
-    add("--precision", choices=["bf16", "fp32", "int16"], help="of the trainer and, but for int16, the peers")
+    precisions = ["bf16", "fp32", "int16", "int8"]
+    add("--precision", choices=precisions, help="of the trainer and, unless it is an integer, the peers")
+    add("--recipe", choices=["classic", "fast"], default="classic", help="fast adds QK-norm and Muon")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)))
     add("--data", type=Path, help="a text file (random tokens)")
     add("--vocab-size", type=positive, default=256, help="any but 256 means random tokens")

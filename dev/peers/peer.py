@@ -11,6 +11,7 @@ the same weights and see the same batches, so their losses agree.
 
 A lean peer's name may go on with -flash, -cudnn or -efficient, which forces that backend for attention.
 lean-grouped-compile-graphs and lean-grouped-compile-cudnn-graphs replay the whole step as one CUDA graph.
+With --recipe fast, a lean peer has that recipe's QK-norm and Muon.
 """
 
 import argparse
@@ -42,6 +43,7 @@ from peers.lineup import ATTENTION_BACKENDS, PEERS, SHAPE, VARIANTS
 AUX_WEIGHT = 0.01  # as transformers counts it, pooled over the layers
 NORM_EPS = 1e-5
 ROPE_THETA = 1e4
+NEWTON_SCHULZ = [(8.0567, -23.0937, 16.7303), (3.6621, -2.6873, 0.5162), (2.7381, -2.0060, 0.4422)]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -58,15 +60,24 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, halves_swapped, signed_sin)
 
 
+def fp32_on_cpu(op: Callable[..., Tensor], *operands: Tensor, **options: bool) -> Tensor:
+    """On a CPU, PyTorch's attention and its narrow products are far slower in bf16."""
+    if operands[0].is_cuda:
+        return op(*operands, **options)
+    with torch.autocast("cpu", enabled=False):
+        return op(*(operand.float() for operand in operands), **options)
+
+
 class Layer(nn.Module):
     def __init__(self, o: Namespace) -> None:
         super().__init__()
-        self.head_shape = (o.batch, o.seq_len, 3, o.heads, -1)
+        self.head_shape = (o.batch, o.seq_len, 3, o.heads, o.head_size)
+        self.qk_norm = nn.Parameter(torch.ones(2, o.head_size)) if o.recipe == "fast" else None
         self.top_k = o.top_k
         self.run_experts = peer_experts.loop if "loop" in o.impl else peer_experts.grouped
         self.attn_norm = nn.Parameter(torch.ones(o.dim))
-        self.qkv = matrix(3 * o.dim, o.dim)
-        self.attn_out = matrix(o.dim, o.dim)
+        self.qkv = matrix(3 * o.heads * o.head_size, o.dim)
+        self.attn_out = matrix(o.dim, o.heads * o.head_size)
         self.ffn_norm = nn.Parameter(torch.ones(o.dim))
         self.router = matrix(o.experts, o.dim)
         self.up = matrix(o.experts, o.dim, 2 * o.expert_dim)
@@ -74,15 +85,17 @@ class Layer(nn.Module):
 
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         q, k, v = functional.linear(x, self.qkv).view(self.head_shape).unbind(2)
+        if self.qk_norm is not None:
+            q, k = rmsnorm(q, self.qk_norm[0]), rmsnorm(k, self.qk_norm[1])
         q, k, v = (part.transpose(1, 2) for part in (rotate(q, cos, sin), rotate(k, cos, sin), v))
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return functional.linear(y.transpose(1, 2).reshape(x.shape), self.attn_out)
+        y = fp32_on_cpu(functional.scaled_dot_product_attention, q, k, v, is_causal=True)
+        return functional.linear(y.transpose(1, 2).reshape(len(x), -1), self.attn_out)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the residual stream, and each expert's picks and mean score."""
         x = x + self.attend(rmsnorm(x, self.attn_norm), cos, sin)
         normed = rmsnorm(x, self.ffn_norm)
-        scores = functional.linear(normed, self.router).softmax(-1, dtype=torch.float32)
+        scores = fp32_on_cpu(functional.linear, normed, self.router).softmax(-1, dtype=torch.float32)
         picked, experts = scores.topk(self.top_k, sorted=False)
         experts = experts.flatten()
         order = experts.argsort(stable=True)
@@ -99,7 +112,7 @@ class Lean(nn.Module):
         self.layers = nn.ModuleList(Layer(o) for _ in range(o.layers))
         self.norm = nn.Parameter(torch.ones(o.dim))
         self.head = matrix(o.vocab_size, o.dim)
-        pairs = o.dim // o.heads // 2
+        pairs = o.head_size // 2
         angles = torch.arange(o.seq_len)[:, None, None] * ROPE_THETA ** (-torch.arange(pairs) / pairs)
         self.cos = torch.cat([angles.cos(), angles.cos()], -1).to(DTYPES[o.precision])
         self.sin = torch.cat([-angles.sin(), angles.sin()], -1).to(DTYPES[o.precision])
@@ -162,6 +175,23 @@ def gradient_norm(gradients: list[Tensor]) -> Tensor:
     return torch.stack([g.flatten().dot(g.flatten()) for g in gradients]).sum().sqrt()  # faster on a CPU
 
 
+@torch.no_grad()
+def muon_step(o: Namespace, momenta: dict[Tensor, Tensor], clip_divisor: Tensor) -> None:
+    """torch.optim.Muon takes one matrix at a time. This takes all of a layer's experts in each product."""
+    for weight, momentum in momenta.items():
+        assert weight.grad is not None
+        gradient, weight.grad = weight.grad.div_(clip_divisor), None  # which leaves AdamW to skip it
+        x = gradient.lerp_(momentum.lerp_(gradient, 0.15), 0.85).to(DTYPES[o.precision])
+        x = x.view(-1, *x.shape[-2:])
+        is_tall = x.shape[1] > x.shape[2]
+        x = functional.normalize(x.mT if is_tall else x, dim=(1, 2))  # type: ignore[arg-type]
+        for a, b, c in NEWTON_SCHULZ:
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        rate = o.lr * 0.2 * x.shape[2] ** 0.5
+        weight.mul_(1 - 0.1 * o.lr).sub_((x.mT if is_tall else x).reshape(weight.shape), alpha=rate)
+
+
 def build(o: Namespace) -> nn.Module:
     torch.manual_seed(0)
     with torch.device(o.device):
@@ -194,6 +224,8 @@ def train(o: Namespace, model: nn.Module) -> Iterator[float]:
     ids = np.fromfile(o.data, np.uint16 if o.data.suffix == ".bin" else np.uint8)
     tokens = torch.from_numpy(ids.astype(np.int32)).to(o.device)
     weights = list(model.parameters())
+    hidden = (w for name, w in model.named_parameters() if name.endswith(("qkv", "attn_out", "up", "down")))
+    momenta: dict[Tensor, Tensor] = {w: torch.zeros_like(w) for w in hidden if o.recipe == "fast"}
     optimizer = torch.optim.AdamW(
         weights, o.lr, (0.9, 0.95), weight_decay=0.1, fused=True, capturable=graphed
     )
@@ -205,7 +237,8 @@ def train(o: Namespace, model: nn.Module) -> Iterator[float]:
         torch.autograd.backward(loss)
         # Fused AdamW divides gradients by grad_scale as it reads them, so clipping needs no pass of its own.
         norm = gradient_norm([weight.grad for weight in weights if weight.grad is not None])
-        optimizer.grad_scale = norm.clamp(min=1)  # type: ignore[attr-defined]
+        optimizer.grad_scale = clip_divisor = norm.clamp(min=1)  # type: ignore[attr-defined]
+        muon_step(o, momenta, clip_divisor)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
@@ -233,7 +266,11 @@ def parse_arguments(arguments: list[str] | None = None) -> Namespace:
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=DTYPES, default="fp32", help="bf16 keeps fp32 master weights")
-    return parser.parse_args(arguments)
+    parser.add_argument("--recipe", choices=["classic", "fast"], default="classic")
+    o = parser.parse_args(arguments)
+    if o.recipe == "fast" and not o.impl.startswith("lean"):
+        parser.error("only the lean peers have the fast recipe")
+    return o
 
 
 def main() -> None:

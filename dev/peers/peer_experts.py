@@ -154,7 +154,18 @@ loop_gradients.register_fake(lambda *operands: tuple(torch.empty_like(tensor) fo
 loop_forward.register_autograd(loop_backward, setup_context=keep_loop_operands)
 
 
+def pad_runs(tokens: Tensor, gates: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Fills each expert's run up to a multiple of 32 picks, with picks whose gate is zero."""
+    extra, room = -counts % 32, len(tokens) + 32 * len(counts)
+    shifts = (extra.cumsum(0) - extra).repeat_interleave(counts, output_size=len(tokens))
+    places = torch.arange(len(tokens)) + shifts
+    tokens, gates = (column.new_zeros(room).index_copy(0, places, column) for column in (tokens, gates))
+    return tokens, gates, counts + extra
+
+
 def loop(x: Tensor, up: Tensor, down: Tensor, gates: Tensor, order: Tensor, counts: Tensor) -> Tensor:
     tokens = order // (len(order) // len(x))
+    if x.is_cpu and x.dtype == torch.bfloat16:  # oneDNN compiles a kernel for each shape that it meets
+        tokens, gates, counts = pad_runs(tokens, gates, counts)
     y: Tensor = loop_forward(x, up.to(x.dtype), down.to(x.dtype), gates, tokens, counts)[0]
     return y

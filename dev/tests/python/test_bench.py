@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 import bench
 from lib.trainer_io import flags
@@ -12,7 +13,7 @@ from peers import lineup, peer
 from peers.race import Runner, Schedule, race
 
 SHAPE = {"layers": 2, "dim": 32, "heads": 2, "experts": 4, "top-k": 2, "expert-dim": 16, "batch": 2}
-SHAPE |= {"seq-len": 16, "vocab-size": 256, "threads": 1}
+SHAPE |= {"seq-len": 16, "head-size": 16, "vocab-size": 256, "threads": 1}
 QUICK = ["--preset=tiny", "--rounds=2", "--seconds=0", *flags(SHAPE)]
 
 
@@ -28,6 +29,31 @@ def test_peers_train_the_same_model(impl, text):
     assert expected[-1] < expected[0] - 0.5
     assert losses(text, impl=impl) == pytest.approx(expected, rel=1e-5)
     assert losses(text, impl=impl, precision="bf16") == pytest.approx(expected, rel=5e-3)
+
+
+def test_the_peers_muon_moves_every_direction_alike(text):
+    o = peer.parse_arguments(
+        flags({**SHAPE, "data": text, "steps": 1, "lr": 0.01, "impl": "lean-loop", "recipe": "fast"})
+    )
+    model = peer.build(o)
+    before = model.layers[0].attn_out.detach().clone()
+    list(peer.train(o, model))
+    step = (before * (1 - 0.1 * o.lr) - model.layers[0].attn_out.detach()) / (o.lr * 0.2 * 32**0.5)
+    largest = torch.linalg.svdvals(step)[:8]
+    assert 0.6 < largest.min() <= largest.max() < 1.4
+
+
+@pytest.mark.parametrize("forced", ["", "Haswell"])
+def test_a_forced_blas_kernel_marks_the_ratio(tool, monkeypatch, capsys, forced):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", forced)
+    monkeypatch.setattr(bench, "blas", lambda: "OpenBLAS")
+    line = json.dumps({"step_ms": 1})
+    command = ["sh", "-c", 'while sleep 0.01; do echo "$0"; done', line]
+    monkeypatch.setattr(bench, "peer_runner", lambda name, *_: Runner(name, command, 32, is_trainer=False))
+    tool(bench, *QUICK, "--parts", "peers", "--peers", "lean-loop")
+    ratios = [line for line in capsys.readouterr().out.splitlines() if "x the speed" in line]
+    assert ratios
+    assert all(("UNFAIR" in line) == bool(forced) for line in ratios)
 
 
 def test_an_attention_backend_is_forced(text):
