@@ -13,7 +13,7 @@ from compare import Difference, compare
 from lib.trainer_io import ROOT, ToolError, print_table, read_tensors, run_tool, run_trainer
 
 # With equal routes. bf16 rounds by up to 2^-8 at each of the few dozen stores between a token and a gradient.
-TOLERANCES = {"fp32": 1e-4, "int16": 1.5e-3, "bf16": 3e-2}
+TOLERANCES = {"fp32": 1e-4, "int16": 1.5e-3, "bf16": 3e-2, "int8": 0.15}
 
 
 def column(rows: list[Difference]) -> dict[str, str]:
@@ -37,10 +37,12 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32"], help="leave out bf16, which takes only some shapes")
     args, model = parser.parse_known_args()
     cuda = "CUDA (emulated)" if "emu" in args.cuda.name else "CUDA (GPU)"
-    trainers = [("CPU", ROOT / "train_moe", "fp32"), (cuda, args.cuda, "fp32")]
-    with suppress(ToolError):  # which is a processor without it
-        run_trainer(ROOT / "train_moe", "describe", {"data": args.data, "precision": "int16"})
-        trainers.insert(1, ("CPU", ROOT / "train_moe", "int16"))
+    trainers = []
+    for precision in ("fp32", "int16", "int8"):
+        with suppress(ToolError):  # which is a processor without it
+            run_trainer(ROOT / "train_moe", "describe", {"data": args.data, "precision": precision})
+            trainers.append(("CPU", ROOT / "train_moe", precision))
+    trainers.append((cuda, args.cuda, "fp32"))
     if not args.precision:
         trainers.append((cuda, args.cuda, "bf16"))
 

@@ -45,6 +45,11 @@ linux() {
     build wide-vectors "-DVECTOR_BYTES=64 -Wno-psabi"
     briefly "$dir/test_moe" "${mathematics[@]}"
 
+    if grep -qw avx512f /proc/cpuinfo && grep -qw avx_vnni /proc/cpuinfo; then # a native build took the wider form
+        build avx2-vnni "" CPU=alderlake
+        briefly "$dir/test_moe" gemm int8 int16
+    fi
+
     if has aarch64-linux-gnu-gcc && has qemu-aarch64; then
         build arm64 "" CC=aarch64-linux-gnu-gcc AR=aarch64-linux-gnu-ar CPU=armv8-a
         briefly qemu-aarch64 -L /usr/aarch64-linux-gnu "$dir/test_moe" exp_and gradients_of_each fp32_follows "(cpu)"

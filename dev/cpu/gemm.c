@@ -128,6 +128,13 @@ static void int16_packed(void) {
 }
 #endif
 
+#if HAS_VNNI
+// VNNI also does four 8-bit multiply-adds in that room. Rounding is coarser, and packing costs no less.
+static void int8_packed(void) {
+    gemm_parallel(output, matrix(A, M, K), rounded(TO_INT8, matrix(B, K, N)), NULL);
+}
+#endif
+
 #ifdef WITH_OPENBLAS
 static void openblas(void) {
     cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, M, N, K, 1, A, K, B, N, 0, C, N);
@@ -143,6 +150,9 @@ static const Variant variants[] = {
 #if HAS_INT16
     {"int16_loops", int16_loops, 1e-3},  // 11 bits
     {"int16_packed", int16_packed, 1e-3},
+#endif
+#if HAS_VNNI
+    {"int8_packed", int8_packed, 2e-2},  // 7 bits for the largest element, and fewer for the rest
 #endif
 #ifdef WITH_OPENBLAS
     {"openblas", openblas, FP32_TOLERANCE},

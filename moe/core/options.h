@@ -18,7 +18,7 @@ enum { CLASSIC, FAST };                            // recipe
 enum { ADAMW, MUON };                              // optimizer
 enum { COSINE, WSD };                              // schedule
 enum { RANDOM_WINDOWS, SHUFFLED_WINDOWS };         // windows
-enum { BF16, FP32, INT16 };                        // precision
+enum { BF16, FP32, INT16, INT8 };                  // precision
 enum { PORTABLE, HOPPER, FASTEST };                // kernels
 enum { UNSET = -1 };                               // an option with no value, which a checkpoint leaves out
 

@@ -31,7 +31,7 @@ static inline void gemm_parallel(Matrix c, Matrix a, Matrix b, const real *adden
 }
 
 // With fewer elements of c than this, a thread would spend more on reading its operands than on multiplying.
-enum { LEAST_SHARE = 2048 };
+enum { LEAST_SHARE = 8192 };
 
 static inline size_t split_k_workspace(size_t K) {
     return ceil_div(K, PACKED_K) * omp_get_max_threads() * LEAST_SHARE;
@@ -47,7 +47,8 @@ static inline void gemm_split_k(Matrix c, Matrix a, Matrix b, const real *addend
         gemm_share(c, a, b, addend);
         return;
     }
-    int parts = MAX(1, threads / blocks);
+    int parts = 1;  // of a block: the fewest that keep 7 threads in 8 busy
+    while (8 * blocks * parts < 7 * threads * (int)ceil_div(blocks * parts, threads)) parts++;
 #pragma omp for
     for (int task = 0; task < blocks * parts; task++) {
         int k = task / parts * k_step, step = MIN(k_step, K - k);

@@ -7,7 +7,7 @@
 #include "moe/cpu/simd.h"
 
 // What gemm does to its operands: see rounding.h.
-typedef enum { UNROUNDED, TO_BF16, TO_INT16, TO_INT16_UNBIASED } Rounding;
+typedef enum { UNROUNDED, TO_BF16, TO_INT16, TO_INT16_UNBIASED, TO_INT8, TO_INT8_UNBIASED } Rounding;
 
 typedef struct {
     real *data;

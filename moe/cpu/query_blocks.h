@@ -107,7 +107,7 @@ static void load_keys(QueryBlock *b, Qkv in, Rounding rounding, bool backward) {
     b->v = b->v_left = carve(&own, T, size);
     copy(b->k, in.k);
     copy(b->v, in.v);
-    if (rounding != TO_INT16 || T < 256 || size > 256) return;
+    if (rounding < TO_INT16 || T < 256 || size > 256) return;
     b->k_left = round_for_small_gemm(carve(&own, T, size / 2 + 1), b->k);
     if (backward) b->v_left = round_for_small_gemm(carve(&own, T, size / 2 + 1), b->v);
 }

@@ -3,7 +3,7 @@
 // that divides a block of queries.
 #pragma once
 
-#include "moe/cpu/pairs.h"
+#include "moe/cpu/groups.h"
 
 #if defined(__aarch64__) && VECTOR_BYTES == 16
 enum { SMALL_ROWS = 4, SMALL_VECTORS = 4 };
@@ -44,43 +44,49 @@ INLINE void prefetch_some(void) {
     coming_next.count -= rows == 0;
 }
 
-// One tile's rows of c, where `rows` and `int16` are constants.
-INLINE void small_strip(Matrix c, Matrix a, Matrix b, bool add, int row, int rows, bool int16) {
+// One tile of c, where `rows`, `vectors` and `int16` are constants.
+INLINE void small_tile(Matrix c, Matrix a, Matrix b, bool add, int rows, int vectors, bool int16) {
     size_t row_step = a.transposed ? 1 : a.stride, k_step = a.transposed ? a.stride : 1;
-    for (int col = 0; col < c.cols; col += SMALL_COLS) {
-        prefetch_some();
-        vec acc[8][SMALL_VECTORS];
-        real *tile = c.data + row * c.stride + col;
-        UNROLL for (int i = 0; i < rows; i++) {
-            UNROLL for (int j = 0; j < SMALL_VECTORS; j++) {
-                acc[i][j] = (vec){0};
-                if (add && j * LANES % LINE == 0) __builtin_prefetch(tile + i * c.stride + j * LANES, 1);
-            }
+    prefetch_some();
+    vec acc[8][SMALL_VECTORS];
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < vectors; j++) {
+            acc[i][j] = (vec){0};
+            if (add && j * LANES % LINE == 0) __builtin_prefetch(c.data + i * c.stride + j * LANES, 1);
         }
-        const real *a_column = a.data + row * row_step, *b_row = b.data + col;
-        for (int k = width_of(a); k > 0; k--, a_column += k_step, b_row += b.stride) {
-            vec b_vectors[SMALL_VECTORS];
-            UNROLL for (int j = 0; j < SMALL_VECTORS; j++) {
-                b_vectors[j] = ((const vec *)b_row)[j];
-                KEEP_IN_REGISTER(b_vectors[j]);
-            }
-            UNROLL for (int i = 0; i < rows; i++) {
-                real x = a_column[i * row_step];
-                if (int16) add_pair_products(acc[i], x, b_vectors, SMALL_VECTORS, TO_INT16);
-                UNROLL for (int j = 0; j < SMALL_VECTORS; j++) {
-                    if (!int16) acc[i][j] += x * b_vectors[j];
-                }
-            }
+    }
+    const real *a_column = a.data, *b_row = b.data;
+    for (int k = width_of(a); k > 0; k--, a_column += k_step, b_row += b.stride) {
+        vec b_vectors[SMALL_VECTORS];
+        UNROLL for (int j = 0; j < vectors; j++) {
+            b_vectors[j] = ((const vec *)b_row)[j];
+            KEEP_IN_REGISTER(b_vectors[j]);
         }
         UNROLL for (int i = 0; i < rows; i++) {
-            vec *out = (vec *)(tile + i * c.stride);
-            UNROLL for (int j = 0; j < SMALL_VECTORS; j++) {
-                if (int16) acc[i][j] = from_int32(acc[i][j], a_column[i * row_step], ((const vec *)b_row)[j]);
-                if (add) acc[i][j] += out[j];
-                out[j] = acc[i][j];
+            real x = a_column[i * row_step];
+            if (int16) add_group_products(acc[i], x, b_vectors, vectors, TO_INT16);
+            UNROLL for (int j = 0; j < vectors; j++) {
+                if (!int16) acc[i][j] += x * b_vectors[j];
             }
         }
     }
+    UNROLL for (int i = 0; i < rows; i++) {
+        vec *out = (vec *)(c.data + i * c.stride);
+        UNROLL for (int j = 0; j < vectors; j++) {
+            if (int16) acc[i][j] = from_int32(acc[i][j], a_column[i * row_step], ((const vec *)b_row)[j]);
+            if (add) acc[i][j] += out[j];
+            out[j] = acc[i][j];
+        }
+    }
+}
+
+// A row of tiles. The last may be narrow, as it is for heads of 48 under AVX-512.
+INLINE void small_strip(Matrix c, Matrix a, Matrix b, bool add, int row, int rows, bool int16) {
+    a.data += row * (a.transposed ? 1 : a.stride);
+    c.data += row * c.stride;
+    for (; c.cols > LANES; c.cols -= SMALL_COLS, c.data += SMALL_COLS, b.data += SMALL_COLS)
+        small_tile(c, a, b, add, rows, SMALL_VECTORS, int16);
+    if (c.cols > 0) small_tile(c, a, b, add, rows, 1, int16);
 }
 
 INLINE void small_strips(Matrix c, Matrix a, Matrix b, bool add, bool int16) {
@@ -108,10 +114,10 @@ static __attribute__((noinline)) void small_gemm(Matrix c, Matrix a, Matrix b, M
 // transpose.
 static inline Matrix round_for_small_gemm(Matrix to, Matrix from) {
     int depth = (from.cols + 1) / 2;
-    for (int first = 0; first < from.rows; first += ROW_GROUP) {
-        real units[ROW_GROUP] = {0};
+    for (int first = 0; first < from.rows; first += AT_ONCE) {
+        real units[AT_ONCE] = {0};
         round_rows(stored_row(to, first), to.stride, units, rounded(TO_INT16, from), first);
-        for (int i = 0; i < ROW_GROUP; i++) stored_row(to, first + i)[depth] = units[i];
+        for (int i = 0; i < AT_ONCE; i++) stored_row(to, first + i)[depth] = units[i];
     }
     return rounded(TO_INT16, block(to, 0, 0, from.rows, depth));
 }

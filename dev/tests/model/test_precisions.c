@@ -1,4 +1,4 @@
-// --precision bf16 and int16 on the CPU, where this build has them, and their refusal where not.
+// --precision bf16, int16 and int8 on the CPU, where this build has them, and their refusal where not.
 
 #include <stdlib.h>
 
@@ -18,6 +18,7 @@ static const Format formats[] = {
      HAS_BF16,
      "--precision bf16|AVX512-BF16"},  // the GPU's bound
     {{"int16", &cpu_backend, "--precision int16", 1.5e-3}, HAS_INT16, "--precision int16|VNNI"},
+    {{"int8", &cpu_backend, "--precision int8", 0.15}, HAS_VNNI, "--precision int8|VNNI"},
 };
 
 // Gradients must also be further off than fp32's could be.
@@ -118,14 +119,23 @@ static void only_a_new_run_takes_int16_unasked(void) {
     CHECK(same_tensors("usual", "fp32", ""));
 }
 
-static void what_is_not_finite_stops_int16(void) {
+static void what_is_not_finite_stops_a_run(const Subject *subject) {
     succeeds(TRAIN_MICRO " --steps 1 --length 0 --out start");
     for (int i = 0; i < 2; i++) {  // weights that overflow, in one product and in the next
         set_tensor("start" SAVED, i ? "param.layers.1.up" : "param.head", 0, 256, i ? 1e18 : 3e38);
-        refuses(1, "not finite",
-                "train_moe --data text.txt --init start --precision int16 --steps 2 --out run%d", i);
+        refuses(1, "not finite", "train_moe --data text.txt --init start %s --steps 2 --out run%d",
+                subject->options, i);
         set_tensor("start" SAVED, "param.head", 0, 256, 0.01);
     }
+}
+
+// Its rounding would ruin a model that was trained without it.
+static void int8_is_never_chosen_for_other_weights(void) {
+    succeeds(TRAIN_MICRO " --steps 1 --length 0 --precision int8 --out start");
+    const char *const commands[] = {"--init start --minutes 0.002 --length 0",
+                                    "--init start --steps 1 --length 0", "eval --checkpoint start"};
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        CHECK(!contains(succeeds("train_moe %s --data text.txt", commands[i]).err, "int8"));
 }
 
 void precision_tests(void) {
@@ -134,8 +144,11 @@ void precision_tests(void) {
         if (f->built) RUN_AS("gradients_follow_float64", name, gradients_follow_float64(f));
         if (f->built) RUN_AS("threads_change_no_bit", name, threads_change_no_bit(&f->subject));
         RUN_AS("is_refused_or_resumed", name, (shell_enter(), is_refused_or_resumed(f), shell_leave()));
+        if (!f->built || f == formats) continue;  // bf16 has fp32's range, and no units
+        RUN_AS("what_is_not_finite_stops_a_run", name,
+               (shell_enter(), what_is_not_finite_stops_a_run(&f->subject), shell_leave()));
     }
     RUN_IN_FOLDER(only_a_new_run_takes_int16_unasked);
     if (HAS_INT16) RUN(muon_in_int16_follows_fp32);
-    if (HAS_INT16) RUN_IN_FOLDER(what_is_not_finite_stops_int16);
+    if (HAS_VNNI) RUN_IN_FOLDER(int8_is_never_chosen_for_other_weights);
 }

@@ -41,24 +41,26 @@ static double operand(Matrix m, int row, int col, Rounding rounding) {
     return ldexp(nearbyint(256 * fraction), exponent - 8);
 }
 
-// How far int16 may move a dot product. Each element moves by at most half a unit, or a whole one if by
+// How far integers may move a dot product. Each element moves by at most half a unit, or a whole one if by
 // chance.
-static double int16_bound(Matrix a, Matrix b, int row, int col) {
-    double a_sum = 0, b_sum = 0, a_squares = 0, b_squares = 0;
+static double integer_bound(Matrix a, Matrix b, int row, int col) {
+    double a_sum = 0, b_sum = 0, a_squares = 0, b_squares = 0, a_largest = 0, b_largest = 0;
     for (int k = 0; k < width_of(a); k++) {
         double x = fabs(element(a, row, k)), y = fabs(element(b, k, col));
         a_sum += x, b_sum += y, a_squares += x * x, b_squares += y * y;
+        a_largest = fmax(a_largest, x), b_largest = fmax(b_largest, y);
     }
-    double a_error = (b.rounding == TO_INT16 ? 0.51 : 1.01) * sqrt(a_squares + 1e-35) / INT16_LARGEST;
-    double b_error = 0.51 * sqrt(b_squares + 1e-35) / INT16_LARGEST;
+    bool int8 = b.rounding >= TO_INT8;
+    double a_unit = int8 ? a_largest / 127 : sqrt(a_squares + 1e-35) / INT16_LARGEST;
+    double b_unit = int8 ? b_largest / 127 : sqrt(b_squares + 1e-35) / INT16_LARGEST;
+    double a_error = (b.rounding == to_nearest(b.rounding) ? 0.51 : 1.01) * a_unit, b_error = 0.51 * b_unit;
     return a_error * b_sum + b_error * a_sum + a_error * b_error * width_of(a);
 }
 
 // One of those that this build has.
 static Rounding random_rounding(void) {
-    Rounding rounding = random_int(UNROUNDED, TO_INT16_UNBIASED);
-    const bool built[] = {true, HAS_BF16, HAS_INT16, HAS_INT16};
-    return built[rounding] ? rounding : UNROUNDED;
+    Rounding rounding = random_int(UNROUNDED, TO_INT8_UNBIASED);
+    return is_built(rounding) ? rounding : UNROUNDED;
 }
 
 static void check_product(int rows, int cols, int depth, Rounding rounding) {
@@ -78,7 +80,7 @@ static void check_product(int rows, int cols, int depth, Rounding rounding) {
             for (int k = 0; k < depth && j < cols; k++) {
                 want += operand(a, i, k, rounding) * operand(b, k, j, rounding);
             }
-            double slack = rounding >= TO_INT16 && j < cols ? int16_bound(a, b, i, j) : 0;
+            double slack = rounding >= TO_INT16 && j < cols ? integer_bound(a, b, i, j) : 0;
             wrong += !(fabs(element(c, i, j) - want) <= 4.0 * FLT_EPSILON * depth + slack);
         }
     }
@@ -168,13 +170,13 @@ static void gemm_in_bf16_rounds_its_operands_and_nothing_else(void) {
     check_rounded_products(TO_BF16);
 }
 
-static void gemm_in_int16_is_within_its_rounding(void) {
-    check_rounded_products(TO_INT16);
-    check_rounded_products(TO_INT16_UNBIASED);
+static void gemm_is_within_its_rounding(Rounding format) {
+    check_rounded_products(format);
+    check_rounded_products(unbiased(format));
 }
 
 // Each row of A meets itself in B, which gives the largest sum that there can be.
-static void gemm_in_int16_takes_extremes(void) {
+static void gemm_takes_extremes(Rounding format) {
     enum { ZEROS, EQUAL, NEGATIVE, LONE, OUTLIER, HUGE_ROW, TINY_ROW, TOO_SMALL, FINITE, ROWS = FINITE + 3 };
     for (int trial = 0; trial < 24; trial++) {
         int depth = (int[]){1, 37, 2 * PACKED_K, BLOCK_K}[trial % 4], spike = random_int(0, depth - 1);
@@ -182,14 +184,22 @@ static void gemm_in_int16_takes_extremes(void) {
         for (int k = 0; k < depth; k++) {
             real x = (real)random_real();
             bool here = k == spike;
-            real column[ROWS] = {
-                0,          0.7f,   -0.7f,          here ? 1 + x / 2 : 0, here ? -1e6f : x, 1e17f * x,
-                1e-15f * x, 1e-19f, here ? NAN : x, here ? -INFINITY : x, here ? 1e20f : x};
+            real column[ROWS] = {0,
+                                 0.7f,
+                                 -0.7f,
+                                 here ? 1 + x / 2 : 0,
+                                 here ? -1e6f : x,
+                                 1e17f * x,
+                                 1e-15f * x,
+                                 1e-19f,
+                                 here ? NAN : x,
+                                 here ? -INFINITY : x,
+                                 here ? (format == TO_INT16 ? 1e20f : -NAN) : x};
             memcpy(columns + k * ROWS, column, sizeof column);
         }
         copy_transposed(matrix(rows, ROWS, depth), matrix(columns, depth, ROWS));
         Matrix a = trial / 4 % 2 ? matrix(rows, ROWS, depth) : transpose(matrix(columns, depth, ROWS));
-        Matrix b = rounded(trial < 8 ? TO_INT16 : TO_INT16_UNBIASED, transpose(a));
+        Matrix b = rounded(trial < 8 ? format : unbiased(format), transpose(a));
         gemm(matrix(c, ROWS, ROWS), a, b, NULL);
         for (int i = 0; i < ROWS; i++) {
             for (int j = 0; j < ROWS; j++) {
@@ -200,7 +210,7 @@ static void gemm_in_int16_takes_extremes(void) {
                     CHECK(!isfinite(got));
                 } else {
                     CHECK(i == ZEROS || j == ZEROS ? got == 0
-                                                   : fabs(got - want) <= int16_bound(a, b, i, j) + FLT_MIN);
+                                                   : fabs(got - want) <= integer_bound(a, b, i, j) + FLT_MIN);
                 }
             }
         }
@@ -208,16 +218,18 @@ static void gemm_in_int16_takes_extremes(void) {
 }
 
 // Rows like the loss's gradient: a spike, and then numbers that are all under half a unit.
-static void gemm_in_int16_can_keep_small_numbers_beside_a_spike(void) {
+static void gemm_can_keep_small_numbers_beside_a_spike(Rounding format) {
     enum { ROWS = 40, DEPTH = 256 };
-    real a[ROWS * DEPTH], b[DEPTH], nearest[ROWS], unbiased[ROWS];
-    for (int i = 0; i < ROWS * DEPTH; i++) a[i] = i % DEPTH ? (real)(1e-5 + 3e-6 * random_real()) : -1;
+    real a[ROWS * DEPTH], b[DEPTH], nearest[ROWS], by_chance[ROWS];
+    double scale = format == TO_INT16 ? 1 : 256;  // of the unit
+    for (int i = 0; i < ROWS * DEPTH; i++)
+        a[i] = i % DEPTH ? (real)(scale * (1e-5 + 3e-6 * random_real())) : -1;
     for (int k = 0; k < DEPTH; k++) b[k] = k > 0;
-    gemm(matrix(nearest, ROWS, 1), matrix(a, ROWS, DEPTH), rounded(TO_INT16, matrix(b, DEPTH, 1)), NULL);
-    gemm(matrix(unbiased, ROWS, 1), matrix(a, ROWS, DEPTH), rounded(TO_INT16_UNBIASED, matrix(b, DEPTH, 1)),
+    gemm(matrix(nearest, ROWS, 1), matrix(a, ROWS, DEPTH), rounded(format, matrix(b, DEPTH, 1)), NULL);
+    gemm(matrix(by_chance, ROWS, 1), matrix(a, ROWS, DEPTH), rounded(unbiased(format), matrix(b, DEPTH, 1)),
          NULL);
     CHECK(sum(nearest, ROWS) == 0);
-    CHECK_NEAR(sum(unbiased, ROWS) / (ROWS * (DEPTH - 1) * 1e-5), 1, 0.1);
+    CHECK_NEAR(sum(by_chance, ROWS) / (ROWS * (DEPTH - 1) * scale * 1e-5), 1, 0.1);
 }
 
 static void split_k_gives_gemms_bits(void) {
@@ -342,10 +354,12 @@ void primitive_tests(void) {
     RUN(symmetric_products_equal_whole_ones);
     RUN(gemv_takes_any_shape);
     if (HAS_BF16) RUN(gemm_in_bf16_rounds_its_operands_and_nothing_else);
-    if (HAS_INT16) {
-        RUN(gemm_in_int16_is_within_its_rounding);
-        RUN(gemm_in_int16_takes_extremes);
-        RUN(gemm_in_int16_can_keep_small_numbers_beside_a_spike);
+    for (Rounding format = TO_INT16; format <= TO_INT8 && is_built(format); format += TO_INT8 - TO_INT16) {
+        const char *name = format == TO_INT16 ? "int16" : "int8";
+        RUN_AS("gemm_is_within_its_rounding", name, gemm_is_within_its_rounding(format));
+        RUN_AS("gemm_takes_extremes", name, gemm_takes_extremes(format));
+        RUN_AS("gemm_can_keep_small_numbers_beside_a_spike", name,
+               gemm_can_keep_small_numbers_beside_a_spike(format));
     }
     RUN(split_k_gives_gemms_bits);
     RUN(small_gemm_ignores_its_padding);

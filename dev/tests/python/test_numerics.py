@@ -16,9 +16,9 @@ def test_other_options_choose_the_model(tool, text, tmp_path, capsys):
     assert (metadata["gate"], metadata["dim"]) == ("sigmoid", "24")
     tables = capsys.readouterr().out
     assert tables.count("act.1.moe") == 2 and "act.2.moe" not in tables and "bf16" not in tables
-    has_int16 = subprocess.run(
-        [ROOT / "train_moe", "describe", "--data", text, "--precision=int16"], capture_output=True
-    )
-    assert ("CPU, int16" in tables) == (has_int16.returncode == 0)
+    for precision in ("int16", "int8"):
+        describe = [ROOT / "train_moe", "describe", "--data", text, "--precision", precision]
+        is_built = subprocess.run(describe, capture_output=True).returncode == 0
+        assert (f"CPU, {precision}" in tables) == is_built
     with pytest.raises(SystemExit, match="unknown option --step;"):
         tool(numerics, *ours, "--step", 2)
