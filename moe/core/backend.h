@@ -125,6 +125,7 @@ typedef struct {
 typedef struct {
     bool several_ranks;    // whether it can be one of them
     bool int16_is_faster;  // than fp32, on the processor that it was built for. New runs then train in it
+    bool has_int8;         // which --minutes may choose
 
     // Refuses options that it cannot take. It allocates no tensor, and says nothing to other ranks.
     DeviceInfo (*measure)(const Options *o, bool training);

@@ -109,6 +109,9 @@ Options family_choose(Options *o, Budget b) {
     double passes = fmin(MOST_PASSES, tokens_in(o, b.flops) / tokens_in_text(o, b));
     double tokens = passes * tokens_in_text(o, b);
 
+    // int8 buys a quarter more steps, which is of no use if the text runs out. Wider models are untried in
+    // it.
+    if (b.has_int8) option_choose(o, "precision", flops == b.flops && o->dim <= 256 ? INT8 : INT16);
     if (o->experts > 1) option_choose(o, "aux-weight", 0.015);
     if (o->experts > 1) option_choose(o, "gate-scale", 3);
     double row_tokens = (double)o->seq_len * o->grad_accum * b.ranks;

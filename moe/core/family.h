@@ -8,6 +8,7 @@ typedef struct {
     double train, held_out;  // tokens; or bytes, if a BPE is to be learnt from them
     bool learns_bpe, is_gpu;
     int ranks;
+    bool has_int8;
 } Budget;
 
 // A model learns little from a text that it has seen this often, and starts to learn it by heart.

@@ -58,8 +58,8 @@ static double flops_per_second(const Backend *backend, Options model, bool is_gp
 // The model depends on the machine's speed, and that depends on the model: a toy leaves a GPU nearly idle. So
 // we time a small one, choose by its speed, and time that choice in turn.
 void minutes_choose_model(const Backend *backend, Options *o, const Dataset *d, double start) {
-    Budget budget = {FIRST_FLOPS,   (double)d->stream.count, (double)d->val_stream.count,
-                     d->learns_bpe, .is_gpu = true,          .ranks = ranks.count};
+    Budget budget = {FIRST_FLOPS,    (double)d->stream.count, (double)d->val_stream.count,  d->learns_bpe,
+                     .is_gpu = true, .ranks = ranks.count,    .has_int8 = backend->has_int8};
     ranks_broadcast(&budget, sizeof budget);  // ranks that were given other data are refused later
     Options anywhere = family_choose(o, budget);
     budget.is_gpu = backend->measure(&anywhere, true).is_gpu;

@@ -199,6 +199,22 @@ static void the_family_grows_smoothly_and_suits_a_gpu(void) {
     }
 }
 
+static void int8_is_chosen_only_where_it_pays(void) {
+    static const struct {
+        double flops, text;
+        bool has_int8, chosen;
+    } cases[] = {{1e13, 1e9, true, true},
+                 {1e13, 1e9, false, false},
+                 {1e13, 1e5, true, false},
+                 {1e17, 1e12, true, false}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        Options given = options_defaults();
+        Budget budget = {cases[i].flops, cases[i].text, cases[i].text / 9,
+                         true,           .ranks = 1,    .has_int8 = cases[i].has_int8};
+        CHECK((family_choose(&given, budget).precision == INT8) == cases[i].chosen);
+    }
+}
+
 void minutes_tests(void) {
     RUN_IN_FOLDER(the_induction_circuit_copies_before_any_training);
     RUN_IN_FOLDER(the_circuit_fits_any_shape_in_any_portions);
@@ -209,4 +225,5 @@ void minutes_tests(void) {
     RUN_IN_FOLDER(the_chosen_options_repeat_the_run);
     RUN_IN_FOLDER(a_short_text_ends_the_run_early);
     RUN(the_family_grows_smoothly_and_suits_a_gpu);
+    RUN(int8_is_chosen_only_where_it_pays);
 }
