@@ -1,7 +1,7 @@
 // The version, and the limits and constants that several layers share.
 #pragma once
 
-#define MOE_VERSION "0.3.0"
+#define MOE_VERSION "0.4.0"
 
 enum { MAX_EXPERTS = 1024, MAX_VOCAB = 1 << 21 };
 
