@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include "moe/base/system.h"
-#include "moe/base/util.h"
 
 // ----------------------------------------------------------------------------------------------------------
 // Control groups, with which Docker, Kubernetes, Slurm and systemd set limits. A group is a folder under
@@ -95,15 +94,11 @@ Limit memory_limit(const char *root) {
     return limit;
 }
 
-char *describe_limits(const char *root) {
+void print_limits(FILE *out, const char *root) {
     Limit cores = core_limit(root), memory = memory_limit(root);
-    char *text = NULL;
-    FILE *out = open_string(&text, NULL);
     if (cores.set_by) fprintf(out, "limit   cores: %.3g, set by %s\n", cores.amount, cores.set_by);
     if (memory.set_by) {
         fprintf(out, "limit   memory: %s, set by %s\n", human_bytes((size_t)memory.amount).text,
                 memory.set_by);
     }
-    close_string(out);
-    return text;
 }

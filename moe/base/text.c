@@ -63,10 +63,6 @@ size_t write_escaped(FILE *out, const char *bytes, size_t size, bool more) {
     return at;
 }
 
-void print_escaped(FILE *out, const char *text) {
-    write_escaped(out, text, strlen(text), false);
-}
-
 void print_shell_word(FILE *out, const char *text) {
     static const char plain[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-+=.,/:@%";
     const char *quote = text[strspn(text, plain)] ? "'" : "";

@@ -34,6 +34,5 @@ static inline uint32_t utf8_read(const char *text, size_t *at) {
 // Writes text as it is, but control characters (other than newline and tab) and invalid UTF-8 as \xNN.
 // With `more` to come, it holds back a last character that is cut short. Returns the bytes consumed.
 size_t write_escaped(FILE *out, const char *bytes, size_t size, bool more);
-void print_escaped(FILE *out, const char *text);
 // A path, quoted where needed, for a command that the user is to copy.
 void print_shell_word(FILE *out, const char *text);

@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "moe/base/text.h"
@@ -15,16 +16,38 @@ static char *format_list(const char *format, va_list arguments) {
     return text;
 }
 
+static void print_list(FILE *out, const char *format, va_list arguments) {
+    char *text = format_list(format, arguments);
+    write_escaped(out, text, strlen(text), false);
+    free(text);
+}
+
+void print_escaped(FILE *out, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    print_list(out, format, arguments);
+    va_end(arguments);
+}
+
+bool notes_are_muted;
+
+void note(const char *format, ...) {
+    if (notes_are_muted) return;
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("note    ", stderr);
+    print_list(stderr, format, arguments);
+    fputc('\n', stderr);
+    va_end(arguments);
+}
+
 void (*on_failure)(int status);
 
-// Messages quote file names and file contents, so they are escaped like any other foreign text.
 static __attribute__((noreturn)) void exit_with(int status, const char *format, va_list arguments) {
-    char *message = format_list(format, arguments);
     fputs("error: ", stderr);
     if (on_failure) on_failure(status);
-    print_escaped(stderr, message);
+    print_list(stderr, format, arguments);
     fputc('\n', stderr);
-    free(message);
     exit(status);
 }
 

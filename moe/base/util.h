@@ -17,6 +17,12 @@ PRINTF_LIKE __attribute__((noreturn)) void usage_error(const char *format, ...);
 // If set, both call it with the exit status, between the line's "error: " and its message.
 extern void (*on_failure)(int status);
 
+// Messages quote file names and file contents, so these two, like the errors, go through write_escaped.
+__attribute__((format(printf, 2, 3))) void print_escaped(FILE *out, const char *format, ...);
+// A line on standard error about something that the user may not expect. Of several ranks, only one says it.
+PRINTF_LIKE void note(const char *format, ...);
+extern bool notes_are_muted;
+
 // These return memory to free(), or fail. allocate() zeroes it.
 __attribute__((returns_nonnull)) void *allocate(size_t count, size_t size);
 __attribute__((returns_nonnull)) void *reallocate(void *memory, size_t count, size_t size);

@@ -111,9 +111,7 @@ static long compare(const char *path, const Session *s, const Survey *survey, Pi
 }
 
 static void print_table(const char *path, long step, const Match *matches, const Survey *survey) {
-    putchar('\n');
-    print_escaped(stdout, path);
-    printf(", at step %ld\nlayer   agree  by chance\n", step);
+    print_escaped(stdout, "\n%s, at step %ld\nlayer   agree  by chance\n", path, step);
     for (int l = 0; l < survey->layers; l++) {
         printf("%5d  %5.1f%%  %8.1f%%\n", survey->first_layer + l, 100 * matches[l].agreement,
                100 * matches[l].chance);
@@ -146,9 +144,8 @@ void report_agreement(Session *s, const Survey *survey) {
     if (s->o.json) {
         printf("{\"tokens\": %zu, \"against\": [", survey->tokens);
     } else {
-        fputs("The share of picks that agree with those of ", stdout);
-        print_escaped(stdout, s->o.checkpoint);
-        printf(", over %zu tokens\n", survey->tokens);
+        print_escaped(stdout, "The share of picks that agree with those of %s, over %zu tokens\n",
+                      s->o.checkpoint, survey->tokens);
     }
     Match *matches = allocate(survey->layers, sizeof(Match));
     for (int i = 0; i < count; i++) {

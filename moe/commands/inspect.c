@@ -65,8 +65,8 @@ static void show_text(const Inspection *in, int f) {
     TokenPrinter printer = {.tokenizer = &s->tokenizer, .out = stdout};
     size_t shown = MIN(file->count, (size_t)s->o.length);
     int marked = NO_EXPERT;
-    print_escaped(stdout, file->name.path);
-    printf(": the first %zu tokens, by the expert with the largest gate in layer %d\n\n", shown, layer);
+    print_escaped(stdout, "%s: the first %zu tokens, by the expert with the largest gate in layer %d\n\n",
+                  file->name.path, shown, layer);
     for (size_t done = 0; done < shown; done += s->o.seq_len) {
         Window window = {f, (int)MIN((size_t)s->o.seq_len, shown - done), file->first + done};
         route_window(s, in->survey.data, window);
@@ -137,11 +137,8 @@ static void print_tables(const Inspection *in) {
     const Data *data = in->survey.data;
     int columns = data->file_count > 1 ? data->file_count : 0;
     printf("Each expert's share of the picks, over %zu tokens\n", in->survey.tokens);
-    for (int f = 0; f < columns; f++) {
-        printf("  file %d is ", f + 1);
-        print_escaped(stdout, data->files[f].name.path);
-        putchar('\n');
-    }
+    for (int f = 0; f < columns; f++)
+        print_escaped(stdout, "  file %d is %s\n", f + 1, data->files[f].name.path);
     for (int l = 0; l < in->survey.layers; l++) print_layer(in, l, columns);
 }
 

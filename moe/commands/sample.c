@@ -72,18 +72,16 @@ typedef struct {
 
 // The prompt is echoed whole, so the user must hear of any part that the model did not see.
 static void report_cut(const Session *s, size_t prompt, int drawn) {
-    const Options *o = &s->o;
-    size_t window = o->seq_len;
-    if (!is_lead() || prompt == 0 || drawn == 0 || prompt + drawn - 1 <= window) return;
+    size_t window = s->o.seq_len;
+    if (prompt == 0 || drawn == 0 || prompt + drawn - 1 <= window) return;
+    bool has_more = s->o.command == TRAIN && tokenizer_context(&s->tokenizer, "the checkpoint") > window;
+    char *loss = prompt > window
+                     ? format("never saw the first %zu of the prompt's %zu", prompt - window, prompt)
+                     : format("lost sight of the prompt's start after %zu new ones", window - prompt + 1);
     fflush(stdout);
-    fprintf(stderr, "note    the model sees %zu tokens at a time, so it ", window);
-    if (prompt > window) {
-        fprintf(stderr, "never saw the first %zu of the prompt's %zu", prompt - window, prompt);
-    } else {
-        fprintf(stderr, "lost sight of the prompt's start after %zu new ones", window - prompt + 1);
-    }
-    bool has_more = o->command == TRAIN && tokenizer_context(&s->tokenizer, "the checkpoint") > window;
-    fputs(has_more ? ". The sample command uses its whole context\n" : "\n", stderr);
+    note("the model sees %zu tokens at a time, so it %s%s", window, loss,
+         has_more ? ". The sample command uses its whole context" : "");
+    free(loss);
 }
 
 static Context open_context(Session *s, Tokens prompt, int32_t if_empty) {
@@ -156,10 +154,11 @@ void print_sample(Session *s, Tokens prompt, int length) {
 }
 
 void sample(Session *s) {
-    if (is_given(&s->o, "top-k") && is_lead()) {
-        fprintf(stderr, "note    --top-k %d changes the routing: it is the experts that a token picks. ",
-                s->o.top_k);
-        fputs("To draw from only the likeliest tokens, give --top-p\n", stderr);
+    if (is_given(&s->o, "top-k")) {
+        note(
+            "--top-k %d changes the routing: it is the experts that a token picks. To draw from only the "
+            "likeliest tokens, give --top-p",
+            s->o.top_k);
     }
     Tokens prompt = prompt_tokens(s);
     print_sample(s, prompt, s->o.length);

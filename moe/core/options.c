@@ -10,7 +10,6 @@
 
 #include "moe/base/util.h"
 #include "moe/core/option_table.h"
-#include "moe/ranks/ranks.h"
 
 enum { MAX_ATTENTION_WIDTH = 1 << 17, MAX_BATCH_TOKENS = 1 << 24, MAX_BATCH_PICKS = 1 << 30 };
 
@@ -382,7 +381,7 @@ static void resolve_routing(Options *o, const char *file) {
     if (is_default(o, "renormalize")) o->renormalize = o->top_k > 1 && !need;
     if (o->renormalize && need) {
         if (is_given(o, "renormalize")) usage_error("--renormalize yes needs %s", need);
-        if (!file && is_lead()) fprintf(stderr, "note    --renormalize is now off. It needs %s\n", need);
+        if (!file) note("--renormalize is now off. It needs %s", need);
         o->renormalize = false;
     }
     if (o->routing == EXPERT_CHOICE && o->bias_rate > 0) {
@@ -448,7 +447,7 @@ void options_note_idle(const Options *o) {
     for (int i = 0; i < option_count; i++) {
         for (size_t r = 0; r < COUNT_OF(rules) && o->source[i] == FROM_USER; r++) {
             if (!rules[r].idle || choice_index(rules[r].names, option_table[i].name) < 0) continue;
-            fprintf(stderr, "note    --%s has no effect %s\n", option_table[i].name, rules[r].reason);
+            note("--%s has no effect %s", option_table[i].name, rules[r].reason);
         }
     }
 }

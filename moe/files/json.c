@@ -187,7 +187,7 @@ void json_write_string(FILE *out, const char *text) {
 void json_write_escaped(FILE *out, const char *text) {
     char *escaped = NULL;
     FILE *stream = open_string(&escaped, NULL);
-    print_escaped(stream, text);
+    print_escaped(stream, "%s", text);
     close_string(stream);
     json_write_string(out, escaped);
     free(escaped);

@@ -195,6 +195,7 @@ void ranks_join(void) {
     ranks = (Ranks){launch.rank, launch.count, launch.local_rank};
     timeout = launch.timeout;
     on_failure = announce_failure;
+    notes_are_muted = !is_lead();
     if (!is_lead() && !freopen("/dev/null", "w", stdout)) fail("cannot open /dev/null");
 
     int sockets[MAX_RANKS];

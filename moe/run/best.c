@@ -35,8 +35,7 @@ Best best_start(const Saver *saver, const Session *s) {
     } else if (access(best.path, F_OK) == 0) {
         char *moved = run_keep_file(saver->run, best.path, MAX(0, checkpoint_step(&file)));
         unlink(best.path);
-        fprintf(stderr, "note    " BEST_NAME " was not chosen on this validation text, and is now %s\n",
-                file_name(moved));
+        note(BEST_NAME " was not chosen on this validation text, and is now %s", file_name(moved));
         free(moved);
     }
     free(ours);

@@ -209,13 +209,6 @@ static Position read_position(const TensorFile *file, const Options *stored) {
     return p;
 }
 
-// One optimiser's rate can wreck a model under the other, so the user hears which rate that is to have.
-static void note_rate(const Options *o, const Options *stored) {
-    if (o->command != TRAIN || o->optimizer == stored->optimizer || is_given(o, "lr") || !is_lead()) return;
-    fprintf(stderr, "note    the optimiser changes, and takes the %s --lr %g\n",
-            is_recorded(o, "lr") ? "checkpoint's" : "recipe's", o->lr);
-}
-
 void checkpoint_open(Session *s, const char *path) {
     Options *o = &s->o;
     const TensorFile *file = &s->checkpoint;
@@ -228,7 +221,11 @@ void checkpoint_open(Session *s, const char *path) {
     s->tokenizer = read_tokenizer(file, &stored);
     options_inherit(o, &stored, file->path);
     options_resolve(o, NULL);
-    note_rate(o, &stored);
+    // One optimiser's rate can wreck a model under the other, so the user hears which rate that is to have.
+    if (o->command == TRAIN && o->optimizer != stored.optimizer && !is_given(o, "lr")) {
+        note("the optimiser changes, and takes the %s --lr %g",
+             is_recorded(o, "lr") ? "checkpoint's" : "recipe's", o->lr);
+    }
     if (o->steps != stored.steps) saved.ramp = ramp_between(&stored, o, saved.ramp, saved.step);
     options_free(&stored);
     if (!o->resume) {  // which takes only what it has seen of the data

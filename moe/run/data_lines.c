@@ -3,18 +3,12 @@
 #include "moe/base/util.h"
 #include "moe/files/overlap.h"
 
-static void print_line(const char *before, const char *path, const char *after) {
-    fputs(before, stderr);
-    print_escaped(stderr, path);
-    fputs(after, stderr);
-}
-
 static void print_files(const char *label, const Data *parts) {
     int others = 0;
     for (int i = 1; i < parts->file_count; i++)
         others += parts->files[i].identity != parts->files[i - 1].identity;
-    print_line(label, first_path(parts), "");
-    if (others == 1) print_line(" and ", parts->files[parts->file_count - 1].name.path, "");
+    print_escaped(stderr, "%s%s", label, first_path(parts));
+    if (others == 1) print_escaped(stderr, " and %s", parts->files[parts->file_count - 1].name.path);
     if (others > 1) fprintf(stderr, " and %d more files", others);
     fputc('\n', stderr);
 }
@@ -34,23 +28,19 @@ static void print_sides(const Dataset *d, const Options *o) {
 
 static void print_doubts(const Dataset *d) {
     if (d->is_too_large) {
-        fprintf(stderr,
-                "note    the data is over %s, so no repeats are cut from it. Of an even sample of the "
-                "training text, %.3g%% is in the validation text\n",
-                human_bytes(MOST_CHECKED_BYTES).text, 100 * d->share_seen);
+        note(
+            "the data is over %s, so no repeats are cut from it. Of an even sample of the training text, "
+            "%.3g%% is in the validation text",
+            human_bytes(MOST_CHECKED_BYTES).text, 100 * d->share_seen);
     }
     if (d->past_is_unknown) {
-        fputs(
-            "note    the checkpoint's own data has moved or changed, so nothing shows whether it held the "
-            "validation text\n",
-            stderr);
+        note("the checkpoint's own data has moved or changed, so it may have held the validation text");
     }
     if (!d->leaks) return;
-    fputs("warning: the validation text is not held out, so its loss will be too good: ", stderr);
-    if (d->cannot_cut) fputs("the training text repeats it, or the test text, almost throughout\n", stderr);
-    if (!d->cannot_cut)
-        fputs("these weights train on some of it, or have. Give --val-data that they have not seen\n",
-              stderr);
+    fprintf(stderr, "warning: the validation text is not held out, so its loss will be too good: %s\n",
+            d->cannot_cut
+                ? "the training text repeats it, or the test text, almost throughout"
+                : "these weights train on some of it, or have. Give --val-data that they have not seen");
 }
 
 // Text that is repeated many times is learnt by heart, as a small source with a large weight soon is.
@@ -70,8 +60,8 @@ static void print_passes(const Dataset *d, const Options *o) {
 static void note_raw_records(const Data *data) {
     for (int i = 0; i < data->file_count; i++) {
         if (!has_extension(data->files[i].name.path, "jsonl|ndjson|json|csv|tsv")) continue;
-        print_line("note    ", data->files[i].name.path,
-                   " is read as raw text, keys and quotes too. data/prepare.py takes just its text field\n");
+        note("%s is read as raw text, keys and quotes too. data/prepare.py takes just its text field",
+             data->files[i].name.path);
         return;
     }
 }
@@ -85,15 +75,11 @@ void dataset_describe(const Dataset *d, const Options *o) {
             print_files("note    left out, as named for validation or testing: ", &d->test_files);
     }
     if (o->command == EVAL && d->is_narrowed) print_files("data    scoring only ", &d->stream);
-    if (d->repeats)
-        fprintf(stderr, "note    left out %d file%s given a second time\n", d->repeats,
-                d->repeats > 1 ? "s" : "");
-    if (d->skipped.count) {
-        fprintf(stderr, "note    skipped %d file%s not %s", d->skipped.count,
-                d->skipped.count > 1 ? "s that are" : " that is",
-                d->files.files->width == 1 ? "text" : "token ids");
-        print_line(d->skipped.count > 1 ? ", such as " : ": ", d->skipped.example, "\n");
-    }
+    if (d->repeats) note("left out %d file%s given a second time", d->repeats, d->repeats > 1 ? "s" : "");
+    const char *kind = d->files.files->width == 1 ? "text" : "token ids", *example = d->skipped.example;
+    if (d->skipped.count == 1) note("skipped 1 file that is not %s: %s", kind, example);
+    if (d->skipped.count > 1)
+        note("skipped %d files that are not %s, such as %s", d->skipped.count, kind, example);
     note_raw_records(&d->files);
     note_raw_records(&d->val_files);
 }

@@ -57,17 +57,12 @@ static __attribute__((noreturn)) void refuse(DeviceInfo device, const Options *o
 }
 
 static void note_split(DeviceInfo whole, const Options *o, int batch) {
-    fprintf(stderr,
-            "note    --batch %d needs %s of memory, so each step takes the same tokens as --batch %d "
-            "--grad-accum %d\n",
-            o->batch, human_bytes(whole.bytes).text, batch, split(*o, batch).grad_accum);
+    note("--batch %d needs %s of memory, so each step takes the same tokens as --batch %d --grad-accum %d",
+         o->batch, human_bytes(whole.bytes).text, batch, split(*o, batch).grad_accum);
     bool has_capacity = o->capacity_factor > 0 || o->routing == EXPERT_CHOICE;
     if (o->experts == 1 || (o->aux_scope > PER_MICRO_BATCH && !has_capacity)) return;
-    fprintf(
-        stderr,
-        "        The balance loss and any capacity go by the micro-batch: now %d tokens, not %d, which is "
-        "stricter\n",
-        batch * o->seq_len, o->batch * o->seq_len);
+    note("the balance loss and any capacity go by the micro-batch: now %d tokens, not %d, which is stricter",
+         batch * o->seq_len, o->batch * o->seq_len);
 }
 
 DeviceInfo fit_to_memory(const Backend *backend, Options *o) {
@@ -82,7 +77,7 @@ DeviceInfo fit_to_memory(const Backend *backend, Options *o) {
     int agreed = o->batch;  // the smallest of the ranks' choices
     while (o->batch % agreed != 0 || ranks_any(batch < agreed)) agreed--;
     if (agreed == o->batch) return whole;
-    if (takes_gradients(o) && is_lead()) note_split(whole, o, agreed);
+    if (takes_gradients(o)) note_split(whole, o, agreed);
     *o = split(*o, agreed);
     return measure(backend, *o);
 }

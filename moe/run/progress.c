@@ -32,21 +32,16 @@ void progress_start(const Session *s, const char *folder) {
     fprintf(stderr, "; parameters: %s total, %s active\n", human_count(s->params.total).text,
             human_count(s->params.active).text);
     fprintf(stderr, "device  %s, memory: %s\n", s->device.device, human_bytes(s->device.bytes).text);
-    char *limits = describe_limits("");
-    fputs(limits, stderr);
-    free(limits);
+    print_limits(stderr, "");
     if (ranks.count > 1) {
         fprintf(stderr, "ranks   %d, each with %d of the experts and %d of a step's %d micro-batches\n",
                 ranks.count, o->experts / o->expert_parallel, o->grad_accum, o->micro_batches);
     }
     if (!HAS_OPENMP) {
-        fputs("note    built without OpenMP, so it uses one core. ", stderr);
-        fputs("For threads, install OpenMP (libomp-dev for clang, or use gcc) and rebuild\n", stderr);
+        note("built without OpenMP, so it uses one core. For threads, install libomp-dev or use gcc");
     }
     dataset_describe(&s->data, o);
-    fputs("run     ", stderr);
-    print_escaped(stderr, folder);
-    fprintf(stderr, ", from step %d to %d\n", s->position.step, o->steps);
+    print_escaped(stderr, "run     %s, from step %d to %d\n", folder, s->position.step, o->steps);
     const char *term = getenv("TERM");
     display.terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0);
 }
@@ -144,8 +139,6 @@ void print_score(FILE *out, Score score) {
     fputs(score.trained_on ? ", NOT held out: on text that was trained on\n" : "\n", out);
     for (int i = 0; i < score.sources->count; i++) {
         if (isnan(score.source_loss[i])) continue;
-        fprintf(out, "    %.4f on ", score.source_loss[i]);
-        print_escaped(out, score.sources->paths[i]);
-        fputc('\n', out);
+        print_escaped(out, "    %.4f on %s\n", score.source_loss[i], score.sources->paths[i]);
     }
 }

@@ -170,9 +170,8 @@ static void drop_later_weights(const RunFolder *run, int step, long last_logged)
     }
     closedir(folder);
     if (dropped) {
-        fprintf(stderr,
-                "note    removed the weights kept after step %d, where the run goes on from: %d file%s\n",
-                step, dropped, dropped > 1 ? "s" : "");
+        note("removed the weights kept after step %d, where the run goes on from: %d file%s", step, dropped,
+             dropped > 1 ? "s" : "");
     }
 }
 

@@ -51,14 +51,12 @@ static void compare_with_other_ranks(const Session *s) {
 static void count_micro_batches(Options *o) {
     if (is_recorded(o, "grad-accum")) {
         o->grad_accum = (int)ceil_div(o->micro_batches, ranks.count);
-        if (o->micro_batches % ranks.count != 0 && is_lead()) {
-            fprintf(stderr,
-                    "note    a step grows from %d micro-batches to %d, so that %d ranks can share it\n",
-                    o->micro_batches, o->grad_accum * ranks.count, ranks.count);
+        if (o->micro_batches % ranks.count != 0) {
+            note("a step grows from %d micro-batches to %d, so that %d ranks can share it", o->micro_batches,
+                 o->grad_accum * ranks.count, ranks.count);
         }
-        if (o->grad_accum > 1 && is_given(o, "batch") && is_lead()) {
-            fprintf(stderr, "note    --batch %d goes with the checkpoint's --grad-accum %d\n", o->batch,
-                    o->grad_accum);
+        if (o->grad_accum > 1 && is_given(o, "batch")) {
+            note("--batch %d goes with the checkpoint's --grad-accum %d", o->batch, o->grad_accum);
         }
     }
     o->micro_batches = o->grad_accum * ranks.count;
@@ -115,7 +113,7 @@ void session_open(Session *s) {
         minutes_choose_model(s->backend, o, &s->data, start);
         options_resolve(o, NULL);
     }
-    if (o->command == TRAIN && is_lead()) options_note_idle(o);
+    if (o->command == TRAIN) options_note_idle(o);
     if (o->data) dataset_encode(&s->data, o, &s->tokenizer, &s->position.data);
     if (o->data && o->command != TRAIN && is_lead()) dataset_describe(&s->data, o);
 

@@ -5,7 +5,6 @@
 
 #include "moe/base/util.h"
 #include "moe/files/bpe_learn.h"
-#include "moe/ranks/ranks.h"
 
 // What a data set's files say of their tokens, gathered one stream at a time.
 typedef struct {
@@ -106,10 +105,8 @@ static bool is_all_utf8(const Data *data) {
     for (const DataFile *f = data->files; f < data->files + data->file_count; f++) {
         size_t valid = utf8_valid_size((Slice){(const char *)data_file_tokens(f), f->count});
         if (valid == f->count) continue;
-        if (!is_lead()) return false;
-        fputs("note    ", stderr);
-        print_escaped(stderr, f->name.path);
-        fprintf(stderr, " is not UTF-8 at byte %zu, so the model reads bytes, and no BPE is learnt\n", valid);
+        note("%s is not UTF-8 at byte %zu, so the model reads bytes, and no BPE is learnt", f->name.path,
+             valid);
         return false;
     }
     return true;
@@ -125,12 +122,9 @@ bool will_learn_bpe(const Data *files, const Data *val_files, const Options *o) 
         return false;
     } else if ((double)(files->count + val_files->count) >
                MIN(MAX_ENCODED_BYTES, ENCODED_BYTES_A_MINUTE * o->minutes)) {
-        if (!is_lead()) return false;
-        fputs(
-            "note    there is too much text to tokenise in this run, so the model reads bytes. It would "
-            "learn "
-            "faster from a part of the text, or from shards that data/prepare.py has made\n",
-            stderr);
+        note(
+            "there is too much text to tokenise in this run, so the model reads bytes. It would learn faster "
+            "from a part of the text, or from shards that data/prepare.py has made");
         return false;
     }
     return is_all_utf8(files) && is_all_utf8(val_files);

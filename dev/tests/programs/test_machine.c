@@ -37,7 +37,11 @@ static void the_tightest_group_on_the_path_sets_the_limit(void) {
     CHECK(core_limit(".").amount == 0.5 && memory_limit(".").amount == 3e6);
     set_group_file("job/a step", "cpu.max", "75000 100000");
     set_group_file("job/a step", "memory.max", "2000000");
-    CHECK(strcmp(until_test_ends(describe_limits(".")),
+    char *lines = NULL;
+    FILE *out = open_string(&lines, NULL);
+    print_limits(out, ".");
+    close_string(out);
+    CHECK(strcmp(until_test_ends(lines),
                  "limit   cores: 0.5, set by the container's or job's CPU quota\n"
                  "limit   memory: 2 MB, set by the container's or job's memory limit\n") == 0);
 
