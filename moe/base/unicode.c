@@ -105,7 +105,7 @@ size_t unicode_nfc(Slice text, char *out) {
                 continue;
             }
         }
-        if (count + MOST_PARTS > room) parts = reallocate(parts, room = 2 * room + 64, sizeof(Part));
+        parts = with_room(parts, &room, count + MOST_PARTS, sizeof(Part));
         count = decompose(code, parts, count);
     }
     size += write_composed(parts, count, out + size);

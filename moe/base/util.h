@@ -28,6 +28,11 @@ __attribute__((returns_nonnull)) void *allocate(size_t count, size_t size);
 __attribute__((returns_nonnull)) void *reallocate(void *memory, size_t count, size_t size);
 PRINTF_LIKE __attribute__((returns_nonnull)) char *format(const char *format, ...);
 
+// Grows an array that has room for `*room` items, if more are needed.
+static inline void *with_room(void *array, size_t *room, size_t needed, size_t size) {
+    return needed <= *room ? array : reallocate(array, *room = needed + needed / 2, size);
+}
+
 // A stream that writes to a growing string, which is complete, and the caller's to free, once it is closed.
 FILE *open_string(char **text, size_t *size);  // `size` may be NULL
 void close_string(FILE *stream);

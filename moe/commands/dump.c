@@ -19,8 +19,8 @@ typedef struct {
 
 // Takes over `name`.
 static void add(Dump *d, char *name, TensorKind kind, int index, Shape shape) {
-    int at = tensors_add(&d->file, name, kind == ACT_ROUTE ? U8 : d->floats, shape);
-    d->ids[at] = (TensorId){kind, index};
+    d->ids[d->file.tensor_count] = (TensorId){kind, index};
+    tensors_add(&d->file, name, kind == ACT_ROUTE ? U8 : d->floats, shape, NULL);
     free(name);
 }
 
@@ -69,7 +69,7 @@ static void finish(Session *s, Dump *d) {
         tensor_write(&d->file, TARGETS, index * N, N, batch.targets);
     }
     double loss = s->report.loss / s->report.tokens;
-    tensor_store(&d->file, LOSS, d->floats == F64 ? (void *)&loss : &(float){(float)loss});
+    tensor_write(&d->file, LOSS, 0, 1, d->floats == F64 ? (void *)&loss : &(float){(float)loss});
     tensors_commit(&d->file);
 }
 
@@ -99,10 +99,8 @@ static uint8_t *read_routes(const Options *o) {
     uint8_t *routes = allocate(o->layers, size);
     for (int l = first_moe_layer(o); l < o->layers; l++) {
         char *name = format("route.%d", l);
-        uint8_t *route = tensor_load(&file, tensors_require(&file, name, U8, shape));
-        check_route(route, o->routes, name, o);
-        memcpy(routes + l * size, route, size);
-        free(route);
+        tensor_read(&file, tensors_require(&file, name, U8, shape), 0, size, routes + l * size);
+        check_route(routes + l * size, o->routes, name, o);
         free(name);
     }
     tensors_close(&file);
@@ -131,9 +129,9 @@ void dump(Session *s) {
     Dump d = {.floats = s->backend->read_f64 ? F64 : F32};
     d.ids = allocate(2 * s->params.count + (o->layers + 1) * ACT_LOGITS, sizeof(TensorId));
     add_options_metadata(&d.file, o);
-    tensors_add(&d.file, "inputs", I32, tokens);
-    tensors_add(&d.file, "targets", I32, tokens);
-    tensors_add(&d.file, "loss", d.floats, (Shape){0});
+    tensors_add(&d.file, "inputs", I32, tokens, NULL);
+    tensors_add(&d.file, "targets", I32, tokens, NULL);
+    tensors_add(&d.file, "loss", d.floats, (Shape){0}, NULL);
     add_activations(&d, o);
     int weights = d.file.tensor_count;
     for (int i = 0; i < s->params.count; i++) {

@@ -132,10 +132,6 @@ static inline int32_t find_spelling(const Bpe *b, Slice text, int32_t new_id) {
     return new_id;
 }
 
-static inline void *with_room(void *array, size_t *room, size_t needed, size_t size) {
-    return needed <= *room ? array : reallocate(array, *room = needed + needed / 2, size);
-}
-
 // ----------------------------------------------------------------------------------------------------------
 // A binary heap, from which the smallest entry comes first
 

@@ -6,9 +6,7 @@
 #include "moe/base/util.h"
 
 void data_append(Data *data, DataFile file) {
-    if (data->file_count == data->room) {
-        data->files = reallocate(data->files, data->room = 2 * data->room + 8, sizeof(DataFile));
-    }
+    data->files = with_room(data->files, &data->room, data->file_count + 1, sizeof(DataFile));
     file.first = data->count;
     data->count += file.count;
     data->files[data->file_count++] = file;

@@ -7,7 +7,8 @@
 
 typedef struct {
     DataFile *files;
-    int file_count, room;
+    int file_count;
+    size_t room;
     size_t count;    // tokens
     int vocab_size;  // ids are checked against it as they are read
 } Data;

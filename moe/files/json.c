@@ -98,9 +98,8 @@ static Slice read_word(Json *json) {
 static void read_value(Json *json, Slice key, int depth) {
     if (depth > MOST_DEPTH) expected(json, json->at, "no more than 32 levels of nesting");
     if (json->count == MOST_VALUES) expected(json, json->at, "no more than 10 million values");
-    if (json->count == json->room)
-        json->root = reallocate(json->root, json->room = 2 * json->room + 64, sizeof(JsonValue));
-    int32_t index = json->count++;
+    json->root = with_room(json->root, &json->room, json->count + 1, sizeof(JsonValue));
+    size_t index = json->count++;
     JsonValue value = {.key = key, .kind = peek(json)};
     value.text = (Slice){json->strings + json->at, 0};
     if (value.kind == '[') {
@@ -118,7 +117,7 @@ static void read_value(Json *json, Slice key, int depth) {
         value.text = read_word(json);
         value.kind = 0;
     }
-    value.span = json->count - index;
+    value.span = (int32_t)(json->count - index);
     json->root[index] = value;
 }
 

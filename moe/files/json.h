@@ -20,8 +20,8 @@ typedef struct {
     const char *source;
     size_t at;  // how much of that has been read
     JsonValue *root;
-    int32_t count, room;  // of the values
-    char *strings;        // holds each value's key and text, at the place that it had in the source
+    size_t count, room;  // of the values
+    char *strings;       // holds each value's key and text, at the place that it had in the source
 } Json;
 
 // These fail on anything unexpected, naming the file and the place.

@@ -10,9 +10,8 @@
 // hold one if it has STRETCH + STRIDE letters. A sampled stretch is longer than that, so none survives the
 // cut.
 enum { STRETCH = 64, STRIDE = 32, SAMPLED_STRETCH = 128 };
-enum {
-    BYTES_AT_STRIDE = 64000000
-};  // of held-out text. More gets a longer stride, so that the index fits the cache
+// More held-out text than this gets a longer stride, so that the index fits the cache.
+enum { BYTES_AT_STRIDE = 64000000 };
 enum { MOST_PARTS = 1000000, SAMPLES = 4096, MOST_SAMPLES = 65536, DIGITS = 16, RELEASE_EVERY = 1 << 20 };
 
 // ----------------------------------------------------------------------------------------------------------
@@ -101,7 +100,7 @@ static Set index_stretches(const Spellings *s, const Data *data, size_t stride) 
         Walk w = walk(s, f, f->skipped, f->skipped + f->count);
         for (size_t next = 0; next_stretch(&w, STRETCH);) {
             if (w.letters < next && w.at < w.end) continue;
-            if (count == room) hashes = reallocate(hashes, room = 2 * room + 1024, sizeof(uint64_t));
+            hashes = with_room(hashes, &room, count + 1, sizeof(uint64_t));
             hashes[count++] = (uint64_t)w.hash;
             next = w.letters + stride;
         }

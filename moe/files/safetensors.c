@@ -32,16 +32,13 @@ static char *shape_text(Shape shape) {
 }
 
 static Tensor *append_tensor(TensorFile *file) {
-    int count = file->tensor_count++;
-    if ((count & (count - 1)) == 0) {
-        file->tensors = reallocate(file->tensors, 2 * (size_t)count, sizeof(Tensor));
-    }
-    return &file->tensors[count];
+    file->tensors = with_room(file->tensors, &file->room, file->tensor_count + 1, sizeof(Tensor));
+    return &file->tensors[file->tensor_count++];
 }
 
-void tensors_add_metadata(TensorFile *file, const char *key, const char *value) {
+void tensors_add_metadata(TensorFile *file, const char *key, char *value) {
     file->metadata = reallocate(file->metadata, file->metadata_count + 1, sizeof(Metadata));
-    file->metadata[file->metadata_count++] = (Metadata){format("%s", key), format("%s", value)};
+    file->metadata[file->metadata_count++] = (Metadata){format("%s", key), value};
 }
 
 void tensors_close(TensorFile *file) {
@@ -75,7 +72,8 @@ static void parse_metadata(TensorFile *file, const Json *json, const JsonValue *
         if (file->metadata_count == MAX_METADATA) {
             fail("%s: has over %d metadata keys", file->path, MAX_METADATA);
         }
-        tensors_add_metadata(file, key, json_string(json, json_require(json, entry, '"')->text));
+        tensors_add_metadata(file, key,
+                             format("%s", json_string(json, json_require(json, entry, '"')->text)));
     }
 }
 
@@ -238,7 +236,7 @@ void tensor_read(const TensorFile *file, const Tensor *tensor, size_t offset, si
 }
 
 void *tensor_load(const TensorFile *file, const Tensor *tensor) {
-    void *bytes = allocate(tensor->end - tensor->begin, 1);
+    void *bytes = allocate(tensor->end - tensor->begin + 1, 1);
     read_at(file, file->data_start + tensor->begin, bytes, tensor->end - tensor->begin);
     return bytes;
 }
@@ -264,9 +262,8 @@ static void write_at(const TensorFile *file, size_t position, const void *bytes,
     }
 }
 
-int tensors_add(TensorFile *file, const char *name, Dtype dtype, Shape shape) {
-    *append_tensor(file) = (Tensor){.name = format("%s", name), .dtype = dtype, .shape = shape};
-    return file->tensor_count - 1;
+void tensors_add(TensorFile *file, const char *name, Dtype dtype, Shape shape, const void *values) {
+    *append_tensor(file) = (Tensor){format("%s", name), dtype, .shape = shape, .values = values};
 }
 
 void tensors_print_metadata(FILE *out, const TensorFile *file) {
@@ -321,6 +318,9 @@ void tensors_begin(TensorFile *file, const char *path) {
     write_at(file, 8, header, size);
     file->data_start = 8 + size;
     free(header);
+    for (const Tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++) {
+        if (t->values) write_at(file, file->data_start + t->begin, t->values, t->end - t->begin);
+    }
 }
 
 void tensor_write(const TensorFile *file, int index, size_t offset, size_t count, const void *values) {
@@ -329,11 +329,6 @@ void tensor_write(const TensorFile *file, int index, size_t offset, size_t count
     write_at(file, position, values, count * size);
     // The disk can write a large portion while the next is fetched, and not all of them at the commit.
     if (count * size >= 1 << 20) hint_write_back(file->fd, position, count * size);
-}
-
-void tensor_store(const TensorFile *file, int index, const void *bytes) {
-    const Tensor *tensor = &file->tensors[index];
-    write_at(file, file->data_start + tensor->begin, bytes, tensor->end - tensor->begin);
 }
 
 void tensors_commit(TensorFile *file) {

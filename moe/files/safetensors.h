@@ -18,7 +18,8 @@ typedef struct {
     Dtype dtype;
     char dtype_name[16];
     Shape shape;
-    size_t begin, end;  // bytes, from the start of the data
+    size_t begin, end;   // bytes, from the start of the data
+    const void *values;  // for tensors_begin to write, or NULL if tensor_write will
 } Tensor;
 
 typedef struct {
@@ -32,6 +33,7 @@ typedef struct {
     Tensor *tensors;
     Metadata *metadata;
     int tensor_count, metadata_count;
+    size_t room;  // for tensors
 } TensorFile;
 
 // Reading trusts nothing: the tensors must fill the file exactly, and each must be as large as its shape.
@@ -41,18 +43,16 @@ const Tensor *tensors_find(const TensorFile *file, const char *name);   // or NU
 const Tensor *tensors_require(const TensorFile *file, const char *name, Dtype dtype, Shape shape);
 // Elements [offset, offset + count), in the tensor's own type.
 void tensor_read(const TensorFile *file, const Tensor *tensor, size_t offset, size_t count, void *values);
-void *tensor_load(const TensorFile *file, const Tensor *tensor);  // all of its bytes, to free
+void *tensor_load(const TensorFile *file, const Tensor *tensor);  // its bytes and a NUL, to free
 void tensors_close(TensorFile *file);
-// For knowing our own files before replacing them. One that is absent, or in another format, comes back
-// empty.
+// For knowing our own files before replacing them. Empty if it is absent, or in another format.
 TensorFile tensors_peek(const char *path);
 
 // Writing: add metadata and tensors to an empty TensorFile, begin, write the tensors in any order, commit.
 // Only the commit puts the file at its path, whole. Exiting before that leaves what was there.
-void tensors_add_metadata(TensorFile *file, const char *key, const char *value);
-void tensors_print_metadata(FILE *out, const TensorFile *file);                 // as a JSON object
-int tensors_add(TensorFile *file, const char *name, Dtype dtype, Shape shape);  // returns its index
+void tensors_add_metadata(TensorFile *file, const char *key, char *value);  // takes the value over
+void tensors_print_metadata(FILE *out, const TensorFile *file);             // as a JSON object
+void tensors_add(TensorFile *file, const char *name, Dtype dtype, Shape shape, const void *values);
 void tensors_begin(TensorFile *file, const char *path);
 void tensor_write(const TensorFile *file, int index, size_t offset, size_t count, const void *values);
-void tensor_store(const TensorFile *file, int index, const void *bytes);  // all of them
-void tensors_commit(TensorFile *file);                                    // and closes it
+void tensors_commit(TensorFile *file);  // and closes it

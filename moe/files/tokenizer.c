@@ -25,14 +25,6 @@ static void *load_list(const TensorFile *file, const char *name, Dtype dtype, si
     return tensor_load(file, tensors_require(file, name, dtype, (Shape){1, {*count}}));
 }
 
-// With a NUL after it.
-static char *load_text(const TensorFile *file, const char *name, size_t *size) {
-    char *text = load_list(file, name, U8, size);
-    text = reallocate(text, *size + 1, 1);
-    text[*size] = 0;
-    return text;
-}
-
 void tokenizer_read_settings(Tokenizer *t, const TensorFile *file) {
     if (tensors_find(file, "tokenizer.stop_ids")) {
         t->stop_ids = load_list(file, "tokenizer.stop_ids", I32, &t->stop_count);
@@ -42,7 +34,7 @@ void tokenizer_read_settings(Tokenizer *t, const TensorFile *file) {
         fail("%s: tokenizer.stop_ids holds %d; expected 0 to %d", file->path, t->stop_ids[i], t->count - 1);
     }
     if (tensors_find(file, "tokenizer.settings")) {
-        t->settings = load_text(file, "tokenizer.settings", &t->settings_size);
+        t->settings = load_list(file, "tokenizer.settings", U8, &t->settings_size);
     }
 }
 
@@ -51,7 +43,7 @@ Tokenizer tokenizer_read(const TensorFile *file) {
     size_t offsets = 0, bytes = 0;
     t.offsets = load_list(file, "tokenizer.offsets", I32, &offsets);
     t.bytes = load_list(file, "tokenizer.bytes", U8, &bytes);
-    t.json = load_text(file, "tokenizer.json", &t.json_size);
+    t.json = load_list(file, "tokenizer.json", U8, &t.json_size);
     bool valid = offsets >= 2 && offsets - 1 <= MAX_VOCAB && t.offsets[0] == 0 &&
                  (size_t)t.offsets[offsets - 1] == bytes;
     for (size_t i = 1; valid && i < offsets; i++) valid = t.offsets[i - 1] <= t.offsets[i];
@@ -79,15 +71,6 @@ bool tokenizers_agree(const Tokenizer *a, const Tokenizer *b) {
            memcmp(a->bytes, b->bytes, a->offsets[a->count]) == 0;
 }
 
-void tokenizer_adopt(Tokenizer *t, Tokenizer other) {
-    if (t->settings) {
-        free(other.settings);
-        other.settings = t->settings;
-        other.settings_size = t->settings_size;
-    }
-    *t = other;
-}
-
 void tokenizer_free(Tokenizer *t) {
     free(t->offsets);
     free(t->bytes);
@@ -100,26 +83,14 @@ void tokenizer_free(Tokenizer *t) {
     *t = (Tokenizer){0};
 }
 
-int tokenizer_add(const Tokenizer *t, TensorFile *file) {
-    int index = file->tensor_count;
+void tokenizer_add(const Tokenizer *t, TensorFile *file) {
     if (t->kind == TABLE_TOKENIZER) {
-        tensors_add(file, "tokenizer.offsets", I32, (Shape){1, {t->count + 1}});
-        tensors_add(file, "tokenizer.bytes", U8, (Shape){1, {t->offsets[t->count]}});
-        tensors_add(file, "tokenizer.json", U8, (Shape){1, {t->json_size}});
+        tensors_add(file, "tokenizer.offsets", I32, (Shape){1, {t->count + 1}}, t->offsets);
+        tensors_add(file, "tokenizer.bytes", U8, (Shape){1, {t->offsets[t->count]}}, t->bytes);
+        tensors_add(file, "tokenizer.json", U8, (Shape){1, {t->json_size}}, t->json);
     }
-    if (t->stop_ids) tensors_add(file, "tokenizer.stop_ids", I32, (Shape){1, {t->stop_count}});
-    if (t->settings) tensors_add(file, "tokenizer.settings", U8, (Shape){1, {t->settings_size}});
-    return index;
-}
-
-void tokenizer_store(const Tokenizer *t, const TensorFile *file, int index) {
-    if (t->kind == TABLE_TOKENIZER) {
-        tensor_store(file, index++, t->offsets);
-        tensor_store(file, index++, t->bytes);
-        tensor_store(file, index++, t->json);
-    }
-    if (t->stop_ids) tensor_store(file, index++, t->stop_ids);
-    if (t->settings) tensor_store(file, index, t->settings);
+    if (t->stop_ids) tensors_add(file, "tokenizer.stop_ids", I32, (Shape){1, {t->stop_count}}, t->stop_ids);
+    if (t->settings) tensors_add(file, "tokenizer.settings", U8, (Shape){1, {t->settings_size}}, t->settings);
 }
 
 static BpeFile bpe_file(const Tokenizer *t) {
@@ -181,7 +152,8 @@ Tokens tokenizer_stops(const Tokenizer *t) {
     return stops;
 }
 
-void tokenizer_add_stops(Tokenizer *t, const Tokenizer *other) {
+// Puts the other's stop ids ahead of its own, but for those that it has already.
+static void add_stops(Tokenizer *t, const Tokenizer *other) {
     for (size_t i = other->stop_count; i-- > 0;) {
         Tokens stops = tokenizer_stops(t);
         bool is_new = true;
@@ -194,6 +166,20 @@ void tokenizer_add_stops(Tokenizer *t, const Tokenizer *other) {
         }
         free(stops.ids);
     }
+}
+
+void tokenizer_merge(Tokenizer *t, Tokenizer other, bool trained_on) {
+    if (t->kind != NO_TOKENIZER) {
+        if (trained_on) add_stops(t, &other);
+        tokenizer_free(&other);
+        return;
+    }
+    if (t->settings) {
+        free(other.settings);
+        other.settings = t->settings;
+        other.settings_size = t->settings_size;
+    }
+    *t = other;
 }
 
 // The token that the tokenizer puts first; or else the one between documents; or else a line end.

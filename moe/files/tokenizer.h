@@ -32,20 +32,22 @@ static inline Slice token_text(const Tokenizer *t, int32_t id) {
 }
 
 Tokenizer tokenizer_of_bytes(void);
+// --train-bpe. Ids 0 to 255 are the bytes, the merges follow, and the last is <|endoftext|>. There are
+// `count` in all, or fewer if the sample has no more pairs to merge. Bytes that are not UTF-8 are passed
+// over, and so is the rest of a sample that has very many different words, so its start should be typical.
+Tokenizer bpe_learn(Slice sample, int count);
 // From a checkpoint, or from the file that data/prepare.py leaves beside its shards.
 Tokenizer tokenizer_read(const TensorFile *file);
 // The stop ids and the settings, which a model may have even without a table.
 void tokenizer_read_settings(Tokenizer *t, const TensorFile *file);
 // The positions that an imported model was trained for, or 0. `path` names its file in messages.
 size_t tokenizer_context(const Tokenizer *t, const char *path);
-// Makes `t`, which is NO_TOKENIZER, into the other, but keeps its own settings.
-void tokenizer_adopt(Tokenizer *t, Tokenizer other);
+// Takes over `other`, which agrees with `t`. With no tokenizer yet, `t` becomes it, but keeps its settings.
+// A model learns to end a document with the separator of the data that it is `trained_on`.
+void tokenizer_merge(Tokenizer *t, Tokenizer other, bool trained_on);
 bool tokenizers_agree(const Tokenizer *a, const Tokenizer *b);
 void tokenizer_free(Tokenizer *t);
-
-// Writing one into a file: add before tensors_begin, and store after it, at the index that add returned.
-int tokenizer_add(const Tokenizer *t, TensorFile *file);
-void tokenizer_store(const Tokenizer *t, const TensorFile *file, int index);
+void tokenizer_add(const Tokenizer *t, TensorFile *file);  // to a file that is about to be written
 
 // The tokenizer's own ids for a text. `source` names the text in messages: a file's path, or "--prompt".
 Tokens tokenizer_encode(Tokenizer *t, const char *text, size_t size, const char *source);
@@ -54,8 +56,6 @@ double tokenizer_count_bytes(Tokenizer *t, Tokens tokens);
 // The token that a document starts from, and those that end one, or a turn of a chat.
 int32_t tokenizer_start(const Tokenizer *t);
 Tokens tokenizer_stops(const Tokenizer *t);
-// Puts the other's stop ids ahead of its own, but for those that it has already.
-void tokenizer_add_stops(Tokenizer *t, const Tokenizer *other);
 
 // Prints tokens as they come, escaped, holding back the start of a character until the rest arrives.
 typedef struct {

@@ -288,19 +288,17 @@ void add_options_metadata(TensorFile *file, const Options *o) {
     for (const OptionSpec *spec = option_table; spec < option_table + option_count; spec++) {
         if (spec->storage == UNSTORED) continue;
         char *text = option_text(&stored, spec->name);
-        if (text && is_utf8(text)) tensors_add_metadata(file, spec->name, text);
+        if (text && is_utf8(text)) tensors_add_metadata(file, spec->name, format("%s", text));
         if (text && option_changes_output(spec->name)) fprintf(output_options, ",%s", spec->name);
         free(text);
     }
     close_string(output_options);
-    tensors_add_metadata(file, "output_options", names + 1);
+    tensors_add_metadata(file, "output_options", format("%s", names + 1));
     free(names);
 }
 
 static void add_number(TensorFile *file, const char *key, uint64_t number) {
-    char *text = format("%" PRIu64, number);
-    tensors_add_metadata(file, key, text);
-    free(text);
+    tensors_add_metadata(file, key, format("%" PRIu64, number));
 }
 
 // Writes all but the parameters and their moments, which come first among its tensors.
@@ -318,28 +316,26 @@ static TensorFile begin_checkpoint(const Session *s, Contents contents, const ch
     add_number(&file, "data_fingerprint", position->data.fingerprint);
     if (s->o.val_data) add_number(&file, "val_data_fingerprint", position->data.val_fingerprint);
     data_record_write(&file, position->data);
-    tensors_add_metadata(&file, "tokenizer", tokenizer_kinds[s->tokenizer.kind]);
+    tensors_add_metadata(&file, "tokenizer", format("%s", tokenizer_kinds[s->tokenizer.kind]));
     if (s->o.full_warmup) add_number(&file, "full_warmup", s->o.full_warmup);
     if (position->ramp.step) {
-        char share[32];
-        snprintf(share, sizeof share, "%.17g", position->ramp.share);
         add_number(&file, "ramp_step", position->ramp.step);
-        tensors_add_metadata(&file, "ramp_share", share);
+        tensors_add_metadata(&file, "ramp_share", format("%.17g", position->ramp.share));
     }
     add_options_metadata(&file, &s->o);
-    for (; more && more->key; more++) tensors_add_metadata(&file, more->key, more->value);
+    for (; more && more->key; more++) tensors_add_metadata(&file, more->key, format("%s", more->value));
 
     for (int part = 0; part < (int)COUNT_OF(parts); part++) {
         for (const Param *p = s->params.list; p < s->params.list + s->params.count; p++) {
-            if (part < parts_kept(s, p, contents)) tensors_add(&file, name_of(part, p).text, F32, p->shape);
+            if (part < parts_kept(s, p, contents))
+                tensors_add(&file, name_of(part, p).text, F32, p->shape, NULL);
         }
     }
-    bool has_shares = position->shares && contents == WITH_OPTIMIZER;
-    int shares = has_shares ? tensors_add(&file, SHARES_NAME, F64, shares_shape(&s->o)) : 0;
-    int tokenizer = tokenizer_add(&s->tokenizer, &file);
+    if (position->shares && contents == WITH_OPTIMIZER) {
+        tensors_add(&file, SHARES_NAME, F64, shares_shape(&s->o), position->shares);
+    }
+    tokenizer_add(&s->tokenizer, &file);
     tensors_begin(&file, path);
-    if (has_shares) tensor_store(&file, shares, position->shares);
-    tokenizer_store(&s->tokenizer, &file, tokenizer);
     return file;
 }
 

@@ -43,7 +43,7 @@ DataRecord data_record_read(const TensorFile *file) {
 void data_record_write(TensorFile *file, DataRecord record) {
     for (size_t k = OPTION_KEYS; k < COUNT_OF(keys); k++) {
         const char *text = *text_of(&record, k);
-        if (text && is_utf8(text)) tensors_add_metadata(file, keys[k].name, text);
+        if (text && is_utf8(text)) tensors_add_metadata(file, keys[k].name, format("%s", text));
     }
 }
 

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "moe/base/util.h"
-#include "moe/files/bpe_learn.h"
 
 // What a data set's files say of their tokens, gathered one stream at a time.
 typedef struct {
@@ -14,24 +13,13 @@ typedef struct {
     int vocab_size;  // the largest that a shard's header implies, or 0
 } Vocabulary;
 
-// Takes over `found`, which agrees with `ours`. A model learns to end a document with the separator of the
-// data that it is trained on.
-static void merge_tokenizer(Tokenizer *ours, Tokenizer found, bool trained_on) {
-    if (ours->kind == NO_TOKENIZER) {
-        tokenizer_adopt(ours, found);
-        return;
-    }
-    if (trained_on) tokenizer_add_stops(ours, &found);
-    tokenizer_free(&found);
-}
-
 static void add_tokenizer(Vocabulary *v, const char *path, bool trained_on) {
     TensorFile file = tensors_open(path);
     Tokenizer found = tokenizer_read(&file);
     tensors_close(&file);
     if (!tokenizers_agree(&v->tokenizer, &found))
         fail("%s: differs from the earlier shards' tokenizer", path);
-    merge_tokenizer(&v->tokenizer, found, trained_on);
+    tokenizer_merge(&v->tokenizer, found, trained_on);
 }
 
 static void add_vocabulary(Vocabulary *v, const Data *data, bool trained_on) {
@@ -58,7 +46,7 @@ static bool read_as_text(const Vocabulary *v, const Options *o, Tokenizer *ours)
         fail("%s: expected token shards for this model, which has no tokenizer, found text", v->example);
     }
     bool needs_encoding = !tokenizers_agree(ours, &bytes);
-    merge_tokenizer(ours, bytes, false);
+    tokenizer_merge(ours, bytes, false);
     return needs_encoding;
 }
 
@@ -80,7 +68,7 @@ static void read_as_shards(Vocabulary *v, const Options *o, Tokenizer *ours) {
         usage_error("--vocab-size is %d, but the tokenizer beside %s needs at least %d", o->vocab_size,
                     v->example, v->tokenizer.count);
     }
-    merge_tokenizer(ours, v->tokenizer, true);
+    tokenizer_merge(ours, v->tokenizer, true);
 }
 
 bool match_tokenizer(const Data *files, const Data *val_files, Options *o, Tokenizer *ours) {

@@ -8,7 +8,7 @@
 #include "dev/tests/support/suites.h"
 #include "moe/core/family.h"
 #include "moe/core/induction.h"
-#include "moe/files/bpe_learn.h"
+#include "moe/files/tokenizer.h"
 
 // Each window of 128 holds 16 different letters in a random order, eight times over.
 static void write_repeating_text(const char *path) {

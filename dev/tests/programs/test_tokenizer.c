@@ -80,9 +80,8 @@ static void train_with(const char *tokens, const char *json, int32_t stop_id) {
     if (json) edited.json = with_quotes(json), edited.json_size = strlen(json);
     if (stop_id >= 0) edited.stop_ids = &stop_id, edited.stop_count = 1;
     edited.settings = "\1\2\3", edited.settings_size = 3;
-    int index = tokenizer_add(&edited, &file);
+    tokenizer_add(&edited, &file);
     tensors_begin(&file, "data/tokenizer.safetensors");
-    tokenizer_store(&edited, &file, index);
     tensors_commit(&file);
     write_shard("data/ids.bin", SHARD_16, random_ids(200, t.count), 200);
     succeeds(TRAIN_ON "data --out run");

@@ -179,9 +179,8 @@ void write_tokenizer(const char *path, const char *tokens) {
     }
     write_tokenizer_json(&t);
     TensorFile file = {0};
-    int index = tokenizer_add(&t, &file);
+    tokenizer_add(&t, &file);
     tensors_begin(&file, path);
-    tokenizer_store(&t, &file, index);
     tensors_commit(&file);
     tokenizer_free(&t);
 }
