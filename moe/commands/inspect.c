@@ -66,7 +66,7 @@ static void show_text(const Inspection *in, int f) {
     size_t shown = MIN(file->count, (size_t)s->o.length);
     int marked = NO_EXPERT;
     print_escaped(stdout, "%s: the first %zu tokens, by the expert with the largest gate in layer %d\n\n",
-                  file->name.path, shown, layer);
+                  file->path, shown, layer);
     for (size_t done = 0; done < shown; done += s->o.seq_len) {
         Window window = {f, (int)MIN((size_t)s->o.seq_len, shown - done), file->first + done};
         route_window(s, in->survey.data, window);
@@ -137,8 +137,7 @@ static void print_tables(const Inspection *in) {
     const Data *data = in->survey.data;
     int columns = data->file_count > 1 ? data->file_count : 0;
     printf("Each expert's share of the picks, over %zu tokens\n", in->survey.tokens);
-    for (int f = 0; f < columns; f++)
-        print_escaped(stdout, "  file %d is %s\n", f + 1, data->files[f].name.path);
+    for (int f = 0; f < columns; f++) print_escaped(stdout, "  file %d is %s\n", f + 1, data->files[f].path);
     for (int l = 0; l < in->survey.layers; l++) print_layer(in, l, columns);
 }
 
@@ -180,7 +179,7 @@ static void print_json(const Inspection *in) {
         size_t tokens = 0;
         for (; window < end && window->file == f; window++) tokens += window->length;
         printf("%s{\"path\": ", comma(f));
-        json_write_escaped(stdout, survey->data->files[f].name.path);
+        json_write_escaped(stdout, survey->data->files[f].path);
         printf(", \"tokens\": %zu}", tokens);
     }
     fputs("], \"layers\": [", stdout);

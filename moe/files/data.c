@@ -16,7 +16,7 @@ Data data_open(const char *list) {
     Data data = {0};
     char *lines = format("%s", list);
     for (char *rest = lines; rest;) {
-        DataFile file = data_file_open((Path){.path = format("%s", strsep(&rest, "\n"))});
+        DataFile file = data_file_open(strsep(&rest, "\n"));
         data_file_read_header(&file);
         data_append(&data, file);
     }
@@ -32,6 +32,7 @@ void data_close(Data *data) {
 
 void data_append_part(Data *data, const DataFile *file, size_t from, size_t to) {
     DataFile part = *file;
+    part.is_part = true;
     part.made = NULL;
     part.skipped = from;
     part.count = to - from;
@@ -43,12 +44,6 @@ Data data_borrow(const Data *data) {
     for (int i = 0; i < data->file_count; i++)
         data_append_part(&parts, &data->files[i], 0, data->files[i].length);
     return parts;
-}
-
-void data_free(Data *data) {
-    for (int i = 0; i < data->file_count; i++) free(data->files[i].made);
-    free(data->files);
-    *data = (Data){0};
 }
 
 static void recount(Data *data) {
@@ -65,12 +60,37 @@ void data_normalize(Data *data) {
             "%s: %s of text is over the %s that a trainer tokenises itself. Make shards with data/prepare.py",
             first_path(data), human_bytes(data->count).text, human_bytes(MAX_ENCODED_BYTES).text);
     }
-    for (int i = 0; i < data->file_count; i++) data_file_normalize(&data->files[i]);
+    for (DataFile *f = data->files; f < data->files + data->file_count; f++) {
+        uint8_t *text = f->made = allocate(f->size, 1);
+        size_t size = 0;
+        for (size_t i = f->size >= 3 && memcmp(f->map, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0; i < f->size; i++) {
+            if (f->map[i] != '\r' || i + 1 == f->size || f->map[i + 1] != '\n') text[size++] = f->map[i];
+        }
+        f->tokens = text;
+        f->count = f->length = size;
+    }
     recount(data);
 }
 
+// A cut may fall inside a character, which then goes to the part before it.
+static size_t next_character(const DataFile *f, size_t at) {
+    while (at > 0 && at < f->length && f->tokens[at] >> 6 == 2) at++;
+    return at;
+}
+
 void data_encode(Data *parts, Tokenizer *tokenizer, bool one_bos) {
-    for (int i = 0; i < parts->file_count; i++) data_file_encode(&parts->files[i], tokenizer, one_bos);
+    for (DataFile *f = parts->files; f < parts->files + parts->file_count; f++) {
+        size_t from = next_character(f, f->skipped), to = next_character(f, f->skipped + f->count);
+        char *name = from ? format("%s, from byte %zu", f->path, from) : format("%s", f->path);
+        Tokens tokens = {0};
+        if (from < to) tokens = tokenizer_encode(tokenizer, (const char *)f->tokens + from, to - from, name);
+        if (from < to && one_bos) bpe_drop_doubled(tokenizer->bpe, &tokens);
+        free(name);
+        f->tokens = f->made = tokens.ids;
+        f->count = f->length = tokens.count;
+        f->skipped = 0;
+        f->width = sizeof *tokens.ids;
+    }
     recount(parts);
 }
 
@@ -84,7 +104,11 @@ char *data_paths(const Data *data) {
     char *list = NULL;
     FILE *out = open_string(&list, NULL);
     for (int i = 0; i < data->file_count; i++) {
-        char *path = absolute_path(data->files[i].name.path);
+        char *path = join_current_folder(data->files[i].path);
+        if (!is_utf8(path) || strchr(path, '\n')) {
+            fail("%s: a checkpoint records its data's path, which must be UTF-8 and on one line; rename it",
+                 path);
+        }
         fprintf(out, "%s%s", i ? "\n" : "", path);
         free(path);
     }
@@ -115,7 +139,7 @@ void data_read(const Data *data, size_t position, size_t count, int32_t *tokens)
         size_t index = f->skipped + position + i - f->first;
         if (id >= (uint32_t)data->vocab_size) {
             fail("%s: the token at position %zu (byte %zu) has id %u; expected one below --vocab-size %d",
-                 f->name.path, index, (size_t)(f->tokens - f->map) + index * f->width, id, data->vocab_size);
+                 f->path, index, (size_t)(f->tokens - f->map) + index * f->width, id, data->vocab_size);
         }
         tokens[i] = (int32_t)id;
     }

@@ -21,20 +21,20 @@ typedef struct {
 
 // What a message calls the stream.
 static inline const char *first_path(const Data *data) {
-    return data->files[0].name.path;
+    return data->files[0].path;
 }
 
 Data data_open(const char *list);  // exactly these files, one a line
 void data_close(Data *data);
 void data_append(Data *data, DataFile file);
 
-// A stream of parts borrows their files, and ends with data_free.
+// A stream of parts borrows their files, so they must stay open while it is read.
 void data_append_part(Data *data, const DataFile *file, size_t from, size_t to);
 Data data_borrow(const Data *data);  // all of each
-void data_free(Data *data);
 
+// Like data/prepare.py, it leaves out a text's byte-order mark and takes a Windows line end for a line end.
 void data_normalize(Data *data);
-void data_encode(Data *parts, Tokenizer *tokenizer, bool one_bos);  // each by itself
+void data_encode(Data *parts, Tokenizer *tokenizer, bool one_bos);  // from bytes to ids, each by itself
 char *data_paths(const Data *data);                                 // absolute, one a line, to free
 size_t data_bytes(const Data *data);
 

@@ -39,11 +39,11 @@ static void describe_shard(DataFile *f) {
         size_t size = SHARD_HEADER + tokens * shard_kinds[k].width;
         if (header[0] != shard_kinds[k].magic) continue;
         if (f->size != size) {
-            fail("%s: the shard is %s: expected %zu bytes for its %zu tokens, found %zu", f->name.path,
+            fail("%s: the shard is %s: expected %zu bytes for its %zu tokens, found %zu", f->path,
                  f->size < size ? "truncated" : "too long", size, tokens, f->size);
         }
         if (header[1] != shard_kinds[k].version) {
-            fail("%s: expected shard version %d at byte 4, found %d", f->name.path, shard_kinds[k].version,
+            fail("%s: expected shard version %d at byte 4, found %d", f->path, shard_kinds[k].version,
                  header[1]);
         }
         f->tokens += SHARD_HEADER;
@@ -53,19 +53,18 @@ static void describe_shard(DataFile *f) {
     }
     if (padded) {
         fail("%s: has a shard's header with a bad magic number: expected %d or %d at byte 0, found %d",
-             f->name.path, shard_kinds[0].magic, shard_kinds[1].magic, header[0]);
+             f->path, shard_kinds[0].magic, shard_kinds[1].magic, header[0]);
     }
     f->width = 2;  // nanoGPT's bare ids
     if (f->size % 2) {
-        fail("%s: is truncated: expected 16-bit ids, found half of one at byte %zu", f->name.path,
-             f->size - 1);
+        fail("%s: is truncated: expected 16-bit ids, found half of one at byte %zu", f->path, f->size - 1);
     }
 }
 
 // NumPy's format: a magic string, a version, the header's length, and then a header such as
 // {'descr': '<u2', 'fortran_order': False, 'shape': (1000,), }
 static void describe_npy(DataFile *f) {
-    const char *path = f->name.path;
+    const char *path = f->path;
     size_t start = f->map[6] == 1 ? 10 : 12, length = 0;
     memcpy(&length, f->map + 8, start - 8);
     if (start + length > f->size) fail("%s: is truncated: its NumPy header ends past the file", path);
@@ -92,15 +91,15 @@ static void describe_npy(DataFile *f) {
 
 void data_file_read_header(DataFile *f) {
     f->tokens = f->map;
-    if (!is_shard(f->name.path)) {
+    if (!is_shard(f->path)) {
         f->width = 1;
         f->vocab_size = 256;
     } else if (f->size >= 12 && memcmp(f->map, "\x93NUMPY", 6) == 0) {
         describe_npy(f);
     } else if (f->size == 0) {
-        fail("%s: expected token ids, found an empty file", f->name.path);
-    } else if (has_extension(f->name.path, "npy")) {
-        fail("%s: expected an array from numpy.save, found no NumPy header", f->name.path);
+        fail("%s: expected token ids, found an empty file", f->path);
+    } else if (has_extension(f->path, "npy")) {
+        fail("%s: expected an array from numpy.save, found no NumPy header", f->path);
     } else {
         describe_shard(f);
     }
@@ -122,7 +121,7 @@ void data_file_check_width(const DataFile *f, int vocab_size) {
     fail(
         "%s: holds 32-bit (or wider) ids, by the look of it, and a .bin with no header must hold 16-bit "
         "ones. Save it as a .npy with numpy.save, which records the width",
-        f->name.path);
+        f->path);
 }
 
 // ----------------------------------------------------------------------------------------------------------
@@ -138,20 +137,20 @@ static void on_bus_error(int number, siginfo_t *info, void *context) {
         fail(
             "%s: has been truncated, or its disk has failed, since it was opened. Data must not change "
             "during a run; the last checkpoint is whole",
-            f->name.path);
+            f->path);
     }
     signal(number, SIG_DFL);
     raise(number);
 }
 
-DataFile data_file_open(Path name) {
+DataFile data_file_open(const char *path) {
     sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO}, NULL);
-    DataFile f = {.name = name};
+    DataFile f = {.path = format("%s", path)};
     struct stat status;
-    int fd = open_regular(name.path, "a data file", &f.size);
+    int fd = open_regular(path, "a data file", &f.size);
     if (f.size > 0) f.map = mmap(NULL, f.size, PROT_READ, MAP_PRIVATE, fd, 0);
     if (f.map == MAP_FAILED || fstat(fd, &status) != 0) {
-        fail("%s: cannot map it into memory: %s", name.path, strerror(errno));
+        fail("%s: cannot map it into memory: %s", path, strerror(errno));
     }
     close(fd);
     f.identity = hash(status.st_dev, status.st_ino);
@@ -160,41 +159,10 @@ DataFile data_file_open(Path name) {
 
 void data_file_close(DataFile *f) {
     being_read = NULL;
-    if (f->map) munmap(f->map, f->size);
     free(f->made);
-    free(f->name.path);
-}
-
-// ----------------------------------------------------------------------------------------------------------
-// Tokens
-
-void data_file_normalize(DataFile *f) {
-    uint8_t *text = f->made = allocate(f->size, 1);
-    size_t size = 0;
-    for (size_t i = f->size >= 3 && memcmp(f->map, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0; i < f->size; i++) {
-        if (f->map[i] != '\r' || i + 1 == f->size || f->map[i + 1] != '\n') text[size++] = f->map[i];
-    }
-    f->tokens = text;
-    f->count = f->length = size;
-}
-
-// A cut may fall inside a character, which then goes to the part before it.
-static size_t next_character(const DataFile *f, size_t at) {
-    while (at > 0 && at < f->length && f->tokens[at] >> 6 == 2) at++;
-    return at;
-}
-
-void data_file_encode(DataFile *f, Tokenizer *tokenizer, bool one_bos) {
-    size_t from = next_character(f, f->skipped), to = next_character(f, f->skipped + f->count);
-    char *name = from ? format("%s, from byte %zu", f->name.path, from) : format("%s", f->name.path);
-    Tokens tokens = {0};
-    if (from < to) tokens = tokenizer_encode(tokenizer, (const char *)f->tokens + from, to - from, name);
-    if (from < to && one_bos) bpe_drop_doubled(tokenizer->bpe, &tokens);
-    free(name);
-    f->tokens = f->made = tokens.ids;
-    f->count = f->length = tokens.count;
-    f->skipped = 0;
-    f->width = sizeof *tokens.ids;
+    if (f->is_part) return;
+    if (f->map) munmap(f->map, f->size);
+    free(f->path);
 }
 
 const uint8_t *data_file_tokens(const DataFile *f) {

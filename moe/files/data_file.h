@@ -6,9 +6,16 @@
 #include "moe/files/paths.h"
 #include "moe/files/tokenizer.h"
 
+// The part of a data set that a path names, as in val.bin, x_train_000001.npy or validation/0.bin.
+typedef enum { NO_SPLIT, TRAIN_SPLIT, VAL_SPLIT, TEST_SPLIT } Split;
+
 // The whole file, or a part that borrows its tokens.
 typedef struct {
-    Path name;
+    char *path;
+    int source;  // which of the paths that were given led to it, from 0
+    Split split;
+    bool beside_validation;  // that path is a folder with validation files, and this is not one of them
+    bool is_part;
     int number;         // among the files that were opened with it
     uint64_t identity;  // equal for two names of one file
     uint8_t *map;
@@ -21,17 +28,12 @@ typedef struct {
     int vocab_size;         // what its format implies, or 0
 } DataFile;
 
-DataFile data_file_open(Path name);  // takes the name over
+DataFile data_file_open(const char *path);
 void data_file_close(DataFile *f);
 void data_file_read_header(DataFile *f);  // finds its tokens, or refuses it
 bool has_shard_header(const DataFile *f);
 // Refuses bare ids that were plainly saved wider than the 16 bits at which they would be read.
 void data_file_check_width(const DataFile *f, int vocab_size);
-
-// Like data/prepare.py, it leaves out a text's byte-order mark and takes a Windows line end for a line end.
-void data_file_normalize(DataFile *f);
-// Makes a part's tokens the tokenizer's ids, in place of its bytes.
-void data_file_encode(DataFile *f, Tokenizer *tokenizer, bool one_bos);
 
 const uint8_t *data_file_tokens(const DataFile *f);  // for token_in. It notes the file, in case reading fails
 // Gives back the pages around this token, so that a pass over a large file does not fill the memory.

@@ -1,12 +1,17 @@
 #include "moe/files/folders.h"
 
-#include "moe/base/random.h"
+#include <dirent.h>
+#include <errno.h>
+#include <glob.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include "moe/base/set.h"
-#include "moe/files/split.h"
 
 #define LFS_POINTER "version https://git-lfs."
 
 enum { TEXT_PROBE = 8192, OUTWEIGHS = 10 };  // bytes; and times as many bytes
+enum { MAX_FILES = 30000 };                  // each is memory-mapped, and Linux allows a process 65,530 maps
 
 typedef enum { TEXT, SHARD, PACKED, OTHER, KINDS } Kind;
 
@@ -20,19 +25,17 @@ static const uint8_t *first_nul(const DataFile *f) {
 
 static __attribute__((noreturn)) void refuse_binary(const DataFile *f) {
     if (starts_with(f, LFS_POINTER)) {
-        fail("%s: is a Git LFS pointer, and not the data itself. Fetch that with `git lfs pull`",
-             f->name.path);
+        fail("%s: is a Git LFS pointer, and not the data itself. Fetch that with `git lfs pull`", f->path);
     }
-    if (starts_with(f, "%PDF-"))
-        fail("%s: is a PDF, not plain text. Convert it, as with pdftotext", f->name.path);
+    if (starts_with(f, "%PDF-")) fail("%s: is a PDF, not plain text. Convert it, as with pdftotext", f->path);
     fail(
         "%s: is not plain text: found a NUL at byte %td, as in a picture, UTF-16, gzip or parquet. Save text "
         "as UTF-8, or unpack it with data/prepare.py; a file of token ids must be named *.bin or *.npy",
-        f->name.path, first_nul(f) - f->map);
+        f->path, first_nul(f) - f->map);
 }
 
 static Kind kind_of(const DataFile *f) {
-    const char *path = f->name.path;
+    const char *path = f->path;
     if (starts_with(f, LFS_POINTER) && has_extension(path, "png|jpg|jpeg|gif|pdf|mp4")) return OTHER;
     if (starts_with(f, LFS_POINTER)) refuse_binary(f);
     if (is_shard(path)) return SHARD;
@@ -41,15 +44,14 @@ static Kind kind_of(const DataFile *f) {
 }
 
 static bool is_surely_shard(const DataFile *f) {
-    char *tokenizer = tokenizer_beside(f->name.path);
-    bool sure =
-        tokenizer || has_shard_header(f) || f->name.split == TRAIN_SPLIT || f->name.split == VAL_SPLIT;
+    char *tokenizer = tokenizer_beside(f->path);
+    bool sure = tokenizer || has_shard_header(f) || f->split == TRAIN_SPLIT || f->split == VAL_SPLIT;
     free(tokenizer);
     return sure;
 }
 
 static uint64_t folder_of(const DataFile *f) {
-    return hash_bytes(0, f->name.path, file_name(f->name.path) - f->name.path);
+    return hash_bytes(0, f->path, file_name(f->path) - f->path);
 }
 
 // Whether a folder stands for its text or for its shards: whichever has far more bytes. Text beside a shard
@@ -75,44 +77,78 @@ static Kind choose_kind(const DataFile *files, int count, bool reads_ids) {
     fail(
         "%s and %s: their folder has %s of text and %s of shards, so either might be meant. Name the one "
         "that is",
-        example[TEXT]->name.path, example[SHARD]->name.path, human_bytes(bytes[TEXT]).text,
+        example[TEXT]->path, example[SHARD]->path, human_bytes(bytes[TEXT]).text,
         human_bytes(bytes[SHARD]).text);
 }
 
-static void add_folder(Data *data, DataFile *files, int count, bool reads_ids, Skipped *skipped) {
-    split_by_name(files, count);
-    Kind kind = choose_kind(files, count, reads_ids);
+static int is_visible(const struct dirent *entry) {
+    return entry->d_name[0] != '.';
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): a folder holds folders
+static void open_tree(Data *found, const char *path, int room) {
+    if (!is_folder(path)) {
+        if (found->file_count == room)
+            fail("%s: is over the limit of %d data files; join them", path, MAX_FILES);
+        data_append(found, data_file_open(path));
+        return;
+    }
+    struct dirent **entries = NULL;
+    int count = scandir(path, &entries, is_visible, alphasort);
+    if (count < 0) fail("%s: cannot list the folder: %s", path, strerror(errno));
+    for (int i = 0; i < count; i++) {
+        char *child = format("%s%s%s", path, path[strlen(path) - 1] == '/' ? "" : "/", entries[i]->d_name);
+        struct stat status;  // a checkout may hold a broken link or a socket
+        bool is_usable = stat(child, &status) == 0 && (S_ISREG(status.st_mode) || S_ISDIR(status.st_mode));
+        if (is_usable || is_shard(child)) open_tree(found, child, room);
+        free(child);
+        free(entries[i]);
+    }
+    free(entries);
+}
+
+// A file that was named itself is as a folder of one, so it is refused if it is not data.
+static void add_path(Data *data, const char *path, int source, bool reads_ids, Skipped *skipped) {
+    Data found = {0};
     int first = data->file_count;
-    for (DataFile *f = files; f < files + count; f++) {
+    open_tree(&found, path, MAX_FILES - first);
+    if (!found.files) fail("%s: expected data files in this folder, found none", path);
+    split_by_name(found.files, found.file_count);
+    Kind kind = choose_kind(found.files, found.file_count, reads_ids);
+    for (DataFile *f = found.files; f < found.files + found.file_count; f++) {
         if (kind_of(f) == kind) {
+            f->source = source;
             data_file_read_header(f);
             data_append(data, *f);
             continue;
         }
-        bool is_note =
-            kind == SHARD && (kind_of(f) == TEXT || has_extension(f->name.path, "safetensors|pkl"));
-        if (!is_note && !skipped->count++) skipped->example = format("%s", f->name.path);
+        bool is_note = kind == SHARD && (kind_of(f) == TEXT || has_extension(f->path, "safetensors|pkl"));
+        if (!is_note && !skipped->count++) skipped->example = format("%s", f->path);
         data_file_close(f);
     }
+    free(found.files);
     if (!split_by_name(data->files + first, data->file_count - first)) return;
     for (DataFile *f = data->files + first; f < data->files + data->file_count; f++) {
-        f->name.beside_validation = f->name.split != VAL_SPLIT;
+        f->beside_validation = f->split != VAL_SPLIT;
     }
 }
 
 Data data_find(const char *list, bool reads_ids, Skipped *skipped) {
-    Paths paths = paths_expand(list);
-    DataFile *files = allocate(paths.count, sizeof(DataFile));
     Data data = {0};
-    for (int i = 0; i < paths.count; i++) files[i] = data_file_open(paths.list[i]);
-    // A file that was named itself is as a folder of one, so it is refused if it is not data.
-    for (int first = 0, end = 1; first < paths.count; first = end++) {
-        int folder = files[first].name.folder;
-        while (folder && end < paths.count && files[end].name.folder == folder) end++;
-        add_folder(&data, files + first, end - first, reads_ids, skipped);
+    char *lines = format("%s", list), *rest = lines;
+    for (int source = 0; rest; source++) {
+        const char *line = strsep(&rest, "\n");
+        glob_t matches;
+        if (access(line, F_OK) == 0 || !strpbrk(line, "*?[")) {
+            add_path(&data, line, source, reads_ids, skipped);
+            continue;
+        }
+        if (glob(line, 0, NULL, &matches) != 0) fail("%s: no file matches", line);
+        for (size_t i = 0; i < matches.gl_pathc; i++)
+            add_path(&data, matches.gl_pathv[i], source, reads_ids, skipped);
+        globfree(&matches);
     }
+    free(lines);
     split_by_name(data.files, data.file_count);
-    free(files);
-    free(paths.list);
     return data;
 }

@@ -8,6 +8,9 @@ typedef struct {
     char *example;  // to free
 } Skipped;
 
-// Opens the files that paths_expand finds, and marks each one's split. Without `reads_ids`, a .bin or .npy in
-// a folder needs more than its extension to pass for a shard.
+// Each line of `list` is a file, a folder or a glob. A folder gives the files in and below it that are not
+// hidden, in order of name. Without `reads_ids`, a .bin or .npy there needs more than its extension to pass
+// for a shard.
 Data data_find(const char *list, bool reads_ids, Skipped *skipped);
+// Sets each file's `split` from its path alone, and returns whether any is for validation.
+bool split_by_name(DataFile *files, int count);

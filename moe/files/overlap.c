@@ -153,7 +153,7 @@ Data cut_overlap(const Spellings *s, const Data *train, const Data *held_out) {
     Data kept = {0};
     for (int i = 0; i < train->file_count; i++) cut_file(&kept, s, &train->files[i], index, 2 * stride);
     set_free(&index);
-    if (kept.file_count >= MOST_PARTS) data_free(&kept);
+    if (kept.file_count >= MOST_PARTS) data_close(&kept);
     return kept;
 }
 

@@ -1,10 +1,10 @@
-#include "moe/files/split.h"
+// Which part of a data set each file's name puts it in. dev/tests/programs/layouts.txt has many examples.
 
 #include <ctype.h>
 #include <string.h>
 
-#include "moe/base/random.h"
 #include "moe/base/set.h"
+#include "moe/files/folders.h"
 
 // train.py and test.c are programs, not parts of a data set.
 #define SOURCE_CODE "c|cc|cpp|cu|cuh|h|hpp|go|ipynb|java|jl|js|lua|py|r|rb|rs|sh|toml|ts|yaml|yml"
@@ -90,7 +90,7 @@ bool split_by_name(DataFile *files, int count) {
     char **paths = (char **)allocate(count, sizeof(char *));
     size_t shared = SIZE_MAX, names = 0;  // the length of the deepest folder that holds them all
     for (int i = 0; i < count; i++) {
-        const char *path = paths[i] = plain_path(files[i].name.path);
+        const char *path = paths[i] = plain_path(files[i].path);
         size_t length = 0;
         for (size_t c = 0; c < shared && path[c] && path[c] == paths[0][c]; c++) {
             if (path[c] == '/') length = c + 1;
@@ -110,10 +110,10 @@ bool split_by_name(DataFile *files, int count) {
         }
     }
     int found[TEST_SPLIT + 1] = {0};
-    for (int i = 0; i < count; i++) found[files[i].name.split = split_of(paths[i], shared, &facts)]++;
+    for (int i = 0; i < count; i++) found[files[i].split = split_of(paths[i], shared, &facts)]++;
     bool all_alike = MAX(found[VAL_SPLIT], found[TEST_SPLIT]) == count;  // which tells nothing apart
     for (int i = 0; i < count; i++) {
-        if (all_alike) files[i].name.split = NO_SPLIT;
+        if (all_alike) files[i].split = NO_SPLIT;
         free(paths[i]);
     }
     free((void *)paths);

@@ -8,7 +8,7 @@ static void print_files(const char *label, const Data *parts) {
     for (int i = 1; i < parts->file_count; i++)
         others += parts->files[i].identity != parts->files[i - 1].identity;
     print_escaped(stderr, "%s%s", label, first_path(parts));
-    if (others == 1) print_escaped(stderr, " and %s", parts->files[parts->file_count - 1].name.path);
+    if (others == 1) print_escaped(stderr, " and %s", parts->files[parts->file_count - 1].path);
     if (others > 1) fprintf(stderr, " and %d more files", others);
     fputc('\n', stderr);
 }
@@ -59,9 +59,9 @@ static void print_passes(const Dataset *d, const Options *o) {
 
 static void note_raw_records(const Data *data) {
     for (int i = 0; i < data->file_count; i++) {
-        if (!has_extension(data->files[i].name.path, "jsonl|ndjson|json|csv|tsv")) continue;
+        if (!has_extension(data->files[i].path, "jsonl|ndjson|json|csv|tsv")) continue;
         note("%s is read as raw text, keys and quotes too. data/prepare.py takes just its text field",
-             data->files[i].name.path);
+             data->files[i].path);
         return;
     }
 }

@@ -66,7 +66,7 @@ char *count_source_files(const Data *data, int sources) {
     char *counts = NULL;
     FILE *out = open_string(&counts, NULL);
     for (int source = 0, first = 0, end = 0; source < sources; source++, first = end) {
-        while (end < data->file_count && data->files[end].name.source == source) end++;
+        while (end < data->file_count && data->files[end].source == source) end++;
         fprintf(out, "%s%d", source ? "," : "", end - first);
     }
     close_string(out);
@@ -83,7 +83,7 @@ void restore_sources(Data *data, const char *counts) {
             counts = end + (*end == ',');
             source++;
         }
-        data->files[i].name.source = source;
+        data->files[i].source = source;
     }
 }
 

@@ -19,11 +19,8 @@ static void find_files(Dataset *d, const Options *o, const char *paths, Data *re
     Data found = data_find(paths, is_given(o, "vocab-size") || o->vocab_size != 256, &d->skipped);
     Set seen = set_with_room(found.file_count);
     for (DataFile *f = found.files; f < found.files + found.file_count; f++) {
-        Data *list = !test                         ? rest
-                     : f->name.split == VAL_SPLIT  ? val
-                     : f->name.split == TEST_SPLIT ? test
-                                                   : rest;
-        if (!test && f->name.beside_validation && o->command != INSPECT) {
+        Data *list = !test ? rest : f->split == VAL_SPLIT ? val : f->split == TEST_SPLIT ? test : rest;
+        if (!test && f->beside_validation && o->command != INSPECT) {
             d->is_narrowed = true;
         } else if (!set_add(&seen, f->identity + (list != rest) + (list == test))) {
             d->repeats++;
@@ -78,8 +75,7 @@ static bool open_files(Dataset *d, Options *o, const DataRecord *record) {
 static void join_validation(Dataset *d, const Data *val_files, Data *parts) {
     const DataFile *a = val_files->files, *b = parts->files;
     for (int i = 0, k = 0; i < val_files->file_count || k < parts->file_count;) {
-        bool file_first =
-            k == parts->file_count || (i < val_files->file_count && a[i].name.source <= b[k].name.source);
+        bool file_first = k == parts->file_count || (i < val_files->file_count && a[i].source <= b[k].source);
         data_append(&d->val_stream, file_first ? a[i++] : b[k++]);
     }
     d->set_aside = d->whole.count - d->stream.count - parts->count;
@@ -121,8 +117,8 @@ static bool restore_sides(Dataset *d, const Options *o, Tokenizer *encoder, cons
     if (is_recorded(o, "val-data") && !by_name) require_unchanged(&d->val_files, same_val, "val-data");
     same &= !record->train_parts || d->files.file_count == count_items(record->data, '\n');
     if (!same || !same_val || !record->val_data != !val_files.file_count) {
-        data_free(&val_files);
-        data_free(&d->whole);
+        data_close(&val_files);
+        data_close(&d->whole);
         d->whole = data_borrow(&d->files);
         return false;
     }
@@ -138,11 +134,11 @@ static bool restore_sides(Dataset *d, const Options *o, Tokenizer *encoder, cons
 static void choose_sides(Dataset *d, const Options *o, bool by_name, Data *val_parts) {
     const Data *all = &d->whole, *val = &d->val_files;
     size_t unnamed = 0;
-    for (int i = 0; i < all->file_count; i++) unnamed += all->files[i].name.split ? 0 : all->files[i].count;
+    for (int i = 0; i < all->file_count; i++) unnamed += all->files[i].split ? 0 : all->files[i].count;
     bool too_few = val->count < LARGE_FILE && val->count * 1000 < unnamed;
     for (const DataFile *f = all->files, *end = f; f < all->files + all->file_count; f = end) {
-        while (end < all->files + all->file_count && (!o->mix || end->name.source == f->name.source)) end++;
-        if (!val->files || (by_name && (too_few || (o->mix && !source_range(val, f->name.source).count)))) {
+        while (end < all->files + all->file_count && (!o->mix || end->source == f->source)) end++;
+        if (!val->files || (by_name && (too_few || (o->mix && !source_range(val, f->source).count)))) {
             hold_out(f, (int)(end - f), &d->stream, val_parts);
         } else {
             for (; f < end; f++) data_append_part(&d->stream, f, 0, f->count);
@@ -161,7 +157,7 @@ static void cut_training(Dataset *d, const Options *o, const Spellings *spelling
     free(held_out.files);
     d->cannot_cut =
         kept.count < d->stream.count && kept.count <= MAX(d->stream.count / 100, (size_t)o->seq_len);
-    data_free(d->cannot_cut ? &kept : &d->stream);
+    data_close(d->cannot_cut ? &kept : &d->stream);
     if (!d->cannot_cut) d->stream = kept;
 }
 
@@ -179,7 +175,7 @@ static void recall_past(Dataset *d, Tokenizer *tokenizer, const Spellings *spell
                                                             was_encoded ? tokenizer : NULL);
     if (!d->past_is_unknown) restore_training(&past, record, &val_parts);
     sample_add(&record->trained_on, spellings, &past.stream);
-    data_free(&val_parts);
+    data_close(&val_parts);
     dataset_close(&past);
 }
 
@@ -211,7 +207,7 @@ static void check_held_out(Dataset *d, const Options *o, const Spellings *spelli
     Mix mix = read_weights(o->mix);
     Data trained = {0};
     for (const DataFile *f = d->stream.files; f < d->stream.files + d->stream.file_count; f++) {
-        if (f->name.source >= mix.count || mix.sources[f->name.source].share > 0) data_append(&trained, *f);
+        if (f->source >= mix.count || mix.sources[f->source].share > 0) data_append(&trained, *f);
     }
     bool was_cut = record->train_parts && !d->is_too_large;  // and so is known not to repeat it
     if (!was_cut) sample_add(&record->trained_on, spellings, &trained);
@@ -325,9 +321,9 @@ void dataset_close(Dataset *d) {
     free(d->mix.sources);
     free(d->scored.paths[0]);
     free(d->skipped.example);
-    data_free(&d->stream);
-    data_free(&d->val_stream);
-    data_free(&d->whole);
+    data_close(&d->stream);
+    data_close(&d->val_stream);
+    data_close(&d->whole);
     data_close(&d->files);
     data_close(&d->val_files);
     data_close(&d->test_files);

@@ -56,9 +56,9 @@ char *mix_follow_paths(const char *weights, const Data *before, const Data *now)
     int *place = allocate(count, sizeof(int)), *takers = allocate(count, sizeof(int));
     for (int i = 0; i < count; i++) place[i] = i;
     for (const DataFile *f = now->files; f < now->files + now->file_count; f++) {
-        if (f->name.source >= count || (f > now->files && f[-1].name.source == f->name.source)) continue;
+        if (f->source >= count || (f > now->files && f[-1].source == f->source)) continue;
         for (const DataFile *old = before->files; old < before->files + before->file_count; old++) {
-            if (old->identity == f->identity) place[f->name.source] = MIN(old->name.source, count - 1);
+            if (old->identity == f->identity) place[f->source] = MIN(old->source, count - 1);
         }
     }
     char *ordered = NULL;

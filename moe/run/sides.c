@@ -42,8 +42,7 @@ void hold_out(const DataFile *files, int count, Data *train, Data *val) {
 void hold_out_source_ends(const Data *data, Data *train, Data *val) {
     for (const DataFile *f = data->files, *end = f; f < data->files + data->file_count;) {
         size_t count = 0;
-        while (end < data->files + data->file_count && end->name.source == f->name.source)
-            count += end++->count;
+        while (end < data->files + data->file_count && end->source == f->source) count += end++->count;
         for (size_t to_keep = count * 9 / 10; f < end; f++) {
             size_t cut = MIN(to_keep, f->count);
             data_append_part(train, f, 0, cut);

@@ -7,8 +7,8 @@
 Range source_range(const Data *data, int source) {
     Range range = {data, 0, 0};
     for (const DataFile *f = data->files; f < data->files + data->file_count; f++) {
-        if (f->name.source < source) range.first += f->count;
-        if (f->name.source == source) range.count += f->count;
+        if (f->source < source) range.first += f->count;
+        if (f->source == source) range.count += f->count;
     }
     return range;
 }

@@ -25,13 +25,13 @@ static void add_tokenizer(Vocabulary *v, const char *path, bool trained_on) {
 static void add_vocabulary(Vocabulary *v, const Data *data, bool trained_on) {
     char *previous = NULL;
     for (const DataFile *f = data->files; f < data->files + data->file_count; f++) {
-        if (is_shard(f->name.path) != is_shard(v->example)) {
-            fail("%s and %s: text and token shards cannot be mixed", v->example, f->name.path);
+        if (is_shard(f->path) != is_shard(v->example)) {
+            fail("%s and %s: text and token shards cannot be mixed", v->example, f->path);
         }
         v->vocab_size = MAX(v->vocab_size, f->vocab_size);
-        if (!is_shard(f->name.path)) continue;
-        char *path = tokenizer_beside(f->name.path);
-        if (!path) v->bare = f->name.path;
+        if (!is_shard(f->path)) continue;
+        char *path = tokenizer_beside(f->path);
+        if (!path) v->bare = f->path;
         if (path && (!previous || strcmp(path, previous) != 0)) add_tokenizer(v, path, trained_on);
         free(previous);
         previous = path;
@@ -93,8 +93,7 @@ static bool is_all_utf8(const Data *data) {
     for (const DataFile *f = data->files; f < data->files + data->file_count; f++) {
         size_t valid = utf8_valid_size((Slice){(const char *)data_file_tokens(f), f->count});
         if (valid == f->count) continue;
-        note("%s is not UTF-8 at byte %zu, so the model reads bytes, and no BPE is learnt", f->name.path,
-             valid);
+        note("%s is not UTF-8 at byte %zu, so the model reads bytes, and no BPE is learnt", f->path, valid);
         return false;
     }
     return true;

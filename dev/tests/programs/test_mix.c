@@ -54,7 +54,7 @@ static void each_source_is_shuffled_by_itself(void) {
         DataFile files[SOURCES] = {0};
         int weights[SOURCES] = {random_int(0, 9), random_int(1, 9), random_int(0, 9)};
         for (int i = 0; i < SOURCES; i++) {
-            files[i] = (DataFile){.name.source = i, .count = random_int(2 * T, (MOST_WINDOWS + 1) * T)};
+            files[i] = (DataFile){.source = i, .count = random_int(2 * T, (MOST_WINDOWS + 1) * T)};
         }
         char line[100];
         snprintf(line, sizeof line, "--windows shuffled --seq-len %d --mix %d,%d,%d", T, weights[0],
