@@ -11,54 +11,20 @@
 #include "moe/core/option_table.h"
 #include "moe/files/json.h"
 
-// A model's picks on the survey.
-typedef struct {
-    uint8_t *bits;  // [tokens, layers, experts], with each token's layer padded to whole bytes
-    double *load;   // [layers, experts]
-} Picks;
-
 typedef struct {
     double agreement;
     double chance;  // what it would be if each model's picks were shuffled among the tokens
 } Match;
 
-static Picks record_picks(Session *s, const Survey *survey) {
-    size_t E = s->o.experts, L = survey->layers, width = ceil_div(E, 8), done = 0;
-    Picks picks = {allocate(survey->tokens, L * width), allocate(L * E, sizeof(double))};
-    float *routes = allocate(s->o.seq_len * E, sizeof(float));
-    for (const Window *w = survey->windows; w < survey->windows + survey->window_count; w++) {
-        route_window(s, survey->data, *w);
-        for (size_t l = 0; l < L; l++) {
-            read_routing(s, ACT_ROUTE, survey->first_layer + (int)l, *w, routes);
-            for (size_t i = 0; i < w->length * E; i++) {
-                if (routes[i] == UNPICKED) continue;
-                size_t token = done + i / E, e = i % E;
-                picks.bits[(token * L + l) * width + e / 8] |= 1 << e % 8;
-                picks.load[l * E + e]++;
-            }
-        }
-        done += w->length;
-    }
-    free(routes);
-    return picks;
-}
-
-static void picks_free(Picks picks) {
-    free(picks.bits);
-    free(picks.load);
-}
-
 // The picks that both made, over the mean of their counts, which differ with top-k or under expert choice.
-static Match match_layer(Picks a, Picks b, const Survey *survey, size_t E, size_t l) {
-    size_t width = ceil_div(E, 8);
+static Match match_layer(const LayerCensus *a, const LayerCensus *b, size_t tokens, size_t E) {
     double shared = 0, expected = 0, mean_picks = 0;
-    for (size_t token = 0; token < survey->tokens; token++) {
-        size_t first = (token * survey->layers + l) * width;
-        for (size_t i = first; i < first + width; i++) shared += __builtin_popcount(a.bits[i] & b.bits[i]);
-    }
-    for (size_t i = l * E; i < (l + 1) * E; i++) {
-        mean_picks += (a.load[i] + b.load[i]) / 2;
-        expected += a.load[i] * b.load[i] / (double)survey->tokens;
+    for (size_t i = 0; i < ceil_div(tokens * E, 8); i++)
+        shared += __builtin_popcount(a->picked[i] & b->picked[i]);
+    for (size_t e = 0; e < E; e++) {
+        double a_load = a->together[e * E + e], b_load = b->together[e * E + e];
+        mean_picks += (a_load + b_load) / 2;
+        expected += a_load * b_load / (double)tokens;
     }
     return mean_picks > 0 ? (Match){shared / mean_picks, expected / mean_picks} : (Match){1, 1};
 }
@@ -98,14 +64,16 @@ static void require_comparable(const char *path, const Session *s) {
 }
 
 // Runs another checkpoint, and fills in a match for each layer. Returns its step.
-static long compare(const char *path, const Session *s, const Survey *survey, Picks ours, Match *matches) {
+static long compare(const char *path, const Session *s, const Survey *survey, const Census *ours,
+                    Match *matches) {
     Session other = {.backend = s->backend, .o = options_for(path, &s->o)};
     session_open(&other);
     long step = checkpoint_step(&other.checkpoint);
     session_load(&other);
-    Picks theirs = record_picks(&other, survey);
-    for (int l = 0; l < survey->layers; l++) matches[l] = match_layer(ours, theirs, survey, s->o.experts, l);
-    picks_free(theirs);
+    Census theirs = census_take(&other, survey);
+    for (int l = 0; l < survey->layers; l++)
+        matches[l] = match_layer(&ours->layers[l], &theirs.layers[l], survey->tokens, s->o.experts);
+    census_free(&theirs);
     session_close(&other);
     return step;
 }
@@ -137,7 +105,7 @@ void report_agreement(Session *s, const Survey *survey) {
         require_comparable(path, s);
         paths[count++] = path;
     }
-    Picks ours = record_picks(s, survey);
+    Census ours = census_take(s, survey);
     s->backend->destroy(s->model);
     s->model = NULL;
 
@@ -149,13 +117,13 @@ void report_agreement(Session *s, const Survey *survey) {
     }
     Match *matches = allocate(survey->layers, sizeof(Match));
     for (int i = 0; i < count; i++) {
-        long step = compare(paths[i], s, survey, ours, matches);
+        long step = compare(paths[i], s, survey, &ours, matches);
         if (s->o.json && i > 0) fputs(", ", stdout);
         (s->o.json ? print_json : print_table)(paths[i], step, matches, survey);
     }
     if (s->o.json) puts("]}");
     free(matches);
-    picks_free(ours);
+    census_free(&ours);
     free((void *)paths);
     free(list);
 }

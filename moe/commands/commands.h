@@ -4,7 +4,6 @@
 #include "moe/run/census.h"
 #include "moe/run/checkpoint.h"
 #include "moe/run/metrics.h"
-#include "moe/run/prompt.h"
 #include "moe/run/run_folder.h"
 
 void train(Session *s);

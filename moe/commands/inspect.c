@@ -54,7 +54,7 @@ static int first_expert(const float *gates, int experts) {
 }
 
 static bool ends_line(const Tokenizer *t, int32_t id) {
-    return id < t->count && memchr(t->bytes + t->offsets[id], '\n', t->offsets[id + 1] - t->offsets[id]);
+    return id < t->count && memchr(token_text(t, id).at, '\n', token_text(t, id).size);
 }
 
 static void show_text(const Inspection *in, int f) {

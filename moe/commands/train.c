@@ -7,9 +7,9 @@
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
 #include "moe/commands/commands.h"
-#include "moe/run/best.h"
 #include "moe/run/health.h"
 #include "moe/run/progress.h"
+#include "moe/run/saver.h"
 #include "moe/run/stop.h"
 
 // --aux-scope step. A step's own load is known only after its last micro-batch, which is too late for the
@@ -27,7 +27,6 @@ static void keep_shares(Session *s) {
 typedef struct {
     RunFolder folder;
     Saver saver;
-    Best best;
     Health health;
     double step_seconds, validation_seconds;  // in all
     double last_seconds;
@@ -89,7 +88,7 @@ static Score validate(Run *run, Session *s) {
     double start = seconds_now();
     Score score = validation_score(s);
     run->validation_seconds += seconds_now() - start;
-    if (step < s->o.steps) best_offer(&run->best, &run->saver, s, score.loss);
+    if (step < s->o.steps) saver_offer_best(&run->saver, s, score.loss);
     if (!is_lead()) return score;
     require_finite(run, score.loss, "validation loss", step);
     log_validation(run->folder.metrics, step, score);
@@ -105,9 +104,9 @@ static Score validate(Run *run, Session *s) {
 static Score run_steps(Run *run, Session *s) {
     const Options *o = &s->o;
     // The weights that a run resumes from may be the best that it will have.
-    bool is_done = s->position.step == o->steps, may_be_best = run->best.enabled && s->position.step > 0;
+    bool is_done = s->position.step == o->steps, may_be_best = run->saver.keeps_best && s->position.step > 0;
     Score score = is_done || may_be_best ? validation_score(s) : (Score){.loss = NAN};
-    if (!is_done) best_offer(&run->best, &run->saver, s, score.loss);
+    if (!is_done) saver_offer_best(&run->saver, s, score.loss);
     int every = steps_between_validations(&s->data, o);
     for (bool last = is_done; !last;) {
         take_step(run, s);
@@ -157,10 +156,10 @@ static void print_results(const Run *run, Session *s, Tokens prompt, Score score
         print_sample(s, prompt, length);
     }
     if (is_lead()) putchar('\n');
-    if (best_finish(&run->best, score.loss)) {
+    if (saver_finish_best(&run->saver, score.loss)) {
         printf("The loss was lowest at step %d, at %.4f, so use the best weights and not the last.\n",
-               run->best.step, run->best.loss);
-        print_path("best        ", run->best.path);
+               run->saver.best.step, run->saver.best.loss);
+        print_path("best        ", run->saver.best_path);
     }
     if (o->save) print_path("checkpoint  ", run->folder.checkpoint);
     print_path("metrics     ", run->folder.metrics_path);
@@ -188,7 +187,6 @@ void train(Session *s) {
     if (is_lead() && !o->resume) run.folder = run_create(o->out);
     run.saver = saver_start(s, &run.folder, seconds_now() - load_start);
     if (is_lead()) progress_start(s, run.folder.path);
-    run.best = best_start(&run.saver, s);
     run.health = health_start(o);
 
     Score score = run_steps(&run, s);
@@ -202,6 +200,6 @@ void train(Session *s) {
     }
     health_free(&run.health);
     free(run.saver.kept);
-    free(run.best.path);
+    free(run.saver.best_path);
     free(prompt.ids);
 }

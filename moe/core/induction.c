@@ -11,12 +11,11 @@
 // other, so gradient descent takes thousands of steps to stumble on the pair, and a short run never does.
 // Here we write them into head 0 of the first two layers. They are ordinary weights, and train like the rest.
 
-#include "moe/core/induction.h"
-
 #include <math.h>
 
 #include "moe/base/random.h"
 #include "moe/base/util.h"
+#include "moe/core/initialize.h"
 
 #define CONSTANT_SIZE 0.55  // times the length of a random embedding
 #define QUIET 0.3           // shrinks the embedding's noise where the heads write

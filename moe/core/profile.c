@@ -7,6 +7,21 @@
 #include "moe/core/muon.h"
 #include "moe/ranks/ranks.h"
 
+static Profile *running;
+static double lap_start;
+
+void stopwatch_start(Profile *profile) {
+    running = profile;
+    lap_start = seconds_now();
+}
+
+void stopwatch_lap(Op op, Pass pass) {
+    if (!running) return;
+    double now = seconds_now();
+    running->seconds[op][pass] += now - lap_start;
+    lap_start = now;
+}
+
 // An op's work in one step of this rank.
 typedef struct {
     const char *name;

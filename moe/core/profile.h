@@ -16,5 +16,9 @@ typedef struct {
     size_t presummed;  // gradients of a step that the norm does not read: their products summed their squares
 } Profile;
 
+// The CPU's ops finish before they return, so a stopwatch times them. Each lap is charged to one op.
+void stopwatch_start(Profile *profile);  // NULL stops it
+void stopwatch_lap(Op op, Pass pass);
+
 // Prints the table to standard error.
 void profile_print(const Profile *profile, const Options *o);

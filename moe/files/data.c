@@ -100,6 +100,15 @@ size_t data_bytes(const Data *data) {
     return bytes;
 }
 
+Range source_range(const Data *data, int source) {
+    Range range = {data, 0, 0};
+    for (const DataFile *f = data->files; f < data->files + data->file_count; f++) {
+        if (f->source < source) range.first += f->count;
+        if (f->source == source) range.count += f->count;
+    }
+    return range;
+}
+
 char *data_paths(const Data *data) {
     char *list = NULL;
     FILE *out = open_string(&list, NULL);

@@ -37,6 +37,7 @@ void data_normalize(Data *data);
 void data_encode(Data *parts, Tokenizer *tokenizer, bool one_bos);  // from bytes to ids, each by itself
 char *data_paths(const Data *data);                                 // absolute, one a line, to free
 size_t data_bytes(const Data *data);
+Range source_range(const Data *data, int source);  // empty if none of the files is from it
 
 void data_read(const Data *data, size_t position, size_t count, int32_t *tokens);
 // A hash of the data's size and of samples from it, which together cover a million tokens.

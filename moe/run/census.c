@@ -9,7 +9,10 @@ Survey survey_plan(const Session *s) {
     const Options *o = &s->o;
     int first = first_moe_layer(o);
     if (first == o->layers) fail("%s: is a dense model, with no router to inspect", o->checkpoint);
-    Survey survey = {.data = &s->data.stream, .first_layer = first, .layers = o->layers - first};
+    Survey survey = {.data = &s->data.stream,
+                     .first_layer = first,
+                     .layers = o->layers - first,
+                     .keeps_picks = o->against};
     if (is_given(o, "layer")) {
         if (o->layer < first) {
             usage_error("--layer %d is dense: the routers are in layers %d to %d", o->layer, first,
@@ -58,7 +61,7 @@ static int32_t *list_tokens(Census *census, Session *s, const Survey *survey) {
     return places;
 }
 
-static void count_token(LayerCensus *layer, const float *route, size_t E, int file, int place) {
+static void count_token(LayerCensus *layer, const float *route, size_t E, int file, int place, size_t token) {
     int picks[MAX_EXPERTS], count = 0;
     for (size_t e = 0; e < E; e++) {
         if (route[e] != UNPICKED) picks[count++] = (int)e;
@@ -66,12 +69,14 @@ static void count_token(LayerCensus *layer, const float *route, size_t E, int fi
     for (int i = 0; i < count; i++) {
         layer->by_file[file * E + picks[i]]++;
         layer->by_token[place * E + picks[i]]++;
+        size_t bit = token * E + picks[i];
+        if (layer->picked) layer->picked[bit / 8] |= 1 << bit % 8;
         for (int j = 0; j < count; j++) layer->together[picks[i] * E + picks[j]]++;
     }
 }
 
 Census census_take(Session *s, const Survey *survey) {
-    size_t E = s->o.experts;
+    size_t E = s->o.experts, done = 0;
     Census census = {.experts = s->o.experts, .layer_count = survey->layers};
     int32_t *places = list_tokens(&census, s, survey);
     census.layers = allocate(survey->layers, sizeof(LayerCensus));
@@ -79,6 +84,7 @@ Census census_take(Session *s, const Survey *survey) {
         census.layers[l].by_file = allocate(survey->data->file_count * E, sizeof(uint32_t));
         census.layers[l].by_token = allocate(census.id_count * E, sizeof(uint32_t));
         census.layers[l].together = allocate(E * E, sizeof(uint32_t));
+        if (survey->keeps_picks) census.layers[l].picked = allocate(ceil_div(survey->tokens * E, 8), 1);
     }
     float *routes = allocate(s->o.seq_len * E, sizeof(float));
     for (const Window *w = survey->windows; w < survey->windows + survey->window_count; w++) {
@@ -86,9 +92,10 @@ Census census_take(Session *s, const Survey *survey) {
         for (int l = 0; l < survey->layers; l++) {
             read_routing(s, ACT_ROUTE, survey->first_layer + l, *w, routes);
             for (int t = 0; t < w->length; t++) {
-                count_token(&census.layers[l], routes + t * E, E, w->file, places[s->inputs[t]]);
+                count_token(&census.layers[l], routes + t * E, E, w->file, places[s->inputs[t]], done + t);
             }
         }
+        done += w->length;
     }
     free(routes);
     free(places);
@@ -100,6 +107,7 @@ void census_free(Census *census) {
         free(census->layers[l].by_file);
         free(census->layers[l].by_token);
         free(census->layers[l].together);
+        free(census->layers[l].picked);
     }
     free(census->layers);
     free(census->ids);

@@ -16,6 +16,7 @@ typedef struct {
     Window *windows;  // to free
     size_t window_count, tokens;
     int first_layer, layers;  // every layer that has a router, or the one that --layer names
+    bool keeps_picks;         // of every token, for --against
 } Survey;
 
 Survey survey_plan(const Session *s);
@@ -29,6 +30,7 @@ typedef struct {
     uint32_t *by_file;   // [files, E]
     uint32_t *by_token;  // [distinct tokens, E]
     uint32_t *together;  // [E, E] tokens that picked both experts, so the diagonal is each one's picks
+    uint8_t *picked;     // [tokens, E] as bits, if the survey keeps its picks
 } LayerCensus;
 
 typedef struct {

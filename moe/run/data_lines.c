@@ -1,7 +1,8 @@
-#include "moe/run/data_lines.h"
+// The start-up lines about the data.
 
 #include "moe/base/util.h"
 #include "moe/files/overlap.h"
+#include "moe/run/dataset.h"
 
 static void print_files(const char *label, const Data *parts) {
     int others = 0;

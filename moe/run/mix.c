@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "moe/base/util.h"
-#include "moe/run/sources.h"
 
 #define CERTAIN ((uint64_t)1 << 62)
 

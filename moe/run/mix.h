@@ -1,4 +1,4 @@
-// --mix: which source each training window comes from.
+// --mix: which source each training window comes from. A source is one of the paths given to --data.
 #pragma once
 
 #include "moe/core/options.h"

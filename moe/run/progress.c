@@ -10,7 +10,6 @@
 #include "moe/base/text.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
-#include "moe/run/data_lines.h"
 
 #define TERMINAL_SECONDS 0.1  // between updates
 #define PIPE_SECONDS 2.0

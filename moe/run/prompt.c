@@ -1,9 +1,10 @@
-#include "moe/run/prompt.h"
+// The prompt, and the window that sampling needs for it.
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "moe/base/util.h"
+#include "moe/run/session.h"
 
 enum { LONGEST_WINDOW = 1 << 20 };  // as for --seq-len
 

@@ -1,15 +1,20 @@
 #include "moe/run/saver.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include "moe/base/random.h"
 #include "moe/base/text.h"
 #include "moe/base/util.h"
 #include "moe/run/checkpoint.h"
 #include "moe/run/progress.h"
 
-#define DIVERGED_NATS 0.3  // over the run's lowest loss; a rise from restarting the schedule is smaller
+#define DIVERGED_NATS 0.3   // over the run's lowest loss; a rise from restarting the schedule is smaller
+#define CLEARLY_WORSE 0.02  // nats of validation loss
+#define QUICK_BYTES 1e8     // weights that take no time to write
 enum { CHECKUP_TOKENS = 2048 };
 
 // The loss by which checkpoints are compared. The log's will not do: each is from before its step's update,
@@ -69,7 +74,8 @@ static void skip_weights(int step, const char *path, const char *reason) {
     fprintf(stderr, "warning: step %d: %s is not kept: %s\n", step, file_name(path), reason);
 }
 
-bool saver_write_weights(Saver *saver, Session *s, const char *path, const Metadata *more) {
+// Writes this step's weights, if the disk has room. No checkpoint may be pending.
+static bool write_weights(Saver *saver, Session *s, const char *path, const Metadata *more) {
     size_t needed = checkpoint_bytes(s, WEIGHTS_ONLY) + checkpoint_bytes(s, WITH_OPTIMIZER);
     if (ranks_any(is_lead() && run_free_bytes(saver->run) < needed)) {
         skip_weights(s->position.step, path, "the disk would have no room for the next checkpoint");
@@ -89,9 +95,48 @@ void saver_keep_weights(Saver *saver, Session *s) {
     if (ranks_any(path && lstat(path, &(struct stat){0}) == 0)) {
         skip_weights(step, path, "another file has that name");
     } else {
-        saver_write_weights(saver, s, path, NULL);
+        write_weights(saver, s, path, NULL);
     }
     free(path);
+}
+
+// Two validation losses compare only if this is the same.
+static char *validation_name(const Session *s) {
+    EvenWindows w = validation_windows(&s->o, s->data.val.count, 1);
+    return format("%016" PRIx64,
+                  hash(hash(data_fingerprint(s->data.val.data), w.length), hash(w.group, w.count)));
+}
+
+static void find_best(Saver *saver, const Session *s) {
+    const char *path = saver->best_path = format("%s/" BEST_NAME, saver->run->path);
+    TensorFile file = tensors_peek(path);
+    const char *loss = tensors_metadata(&file, "val_loss"), *windows = tensors_metadata(&file, "val_windows");
+    char *ours = validation_name(s);
+    if (s->o.resume && loss && windows && strcmp(windows, ours) == 0) {
+        saver->best = (Checkup){checkpoint_step(&file), strtod(loss, NULL)};
+    } else if (access(path, F_OK) == 0) {
+        char *moved = run_keep_file(saver->run, path, MAX(0, checkpoint_step(&file)));
+        unlink(path);
+        note(BEST_NAME " was not chosen on this validation text, and is now %s", file_name(moved));
+        free(moved);
+    }
+    free(ours);
+    tensors_close(&file);
+}
+
+void saver_offer_best(Saver *saver, Session *s, double loss) {
+    if (!saver->keeps_best || !ranks_any(is_lead() && loss < saver->best.loss)) return;
+    Metadata more[] = {{"val_loss", format("%.9g", loss)}, {"val_windows", validation_name(s)}, {0}};
+    saver->keeps_best = write_weights(saver, s, saver->best_path, more);
+    if (saver->keeps_best) saver->best = (Checkup){s->position.step, loss};
+    free(more[0].value);
+    free(more[1].value);
+}
+
+bool saver_finish_best(const Saver *saver, double last_loss) {
+    if (last_loss > saver->best.loss + CLEARLY_WORSE) return true;
+    if (saver->best_path) unlink(saver->best_path);
+    return false;
 }
 
 bool saver_commit(Saver *saver) {
@@ -130,7 +175,7 @@ void saver_warn(const Saver *saver) {
 }
 
 Saver saver_start(Session *s, RunFolder *run, double load_seconds) {
-    Saver saver = {.run = run, .enabled = s->o.save, .in_place = {0, INFINITY}};
+    Saver saver = {.run = run, .enabled = s->o.save, .in_place = {0, INFINITY}, .best = {0, INFINITY}};
     if (!saver.enabled) return saver;
     if (is_lead() && s->position.step < s->o.steps) {
         int every = s->o.keep_every, to_keep = every > 0 ? s->o.steps / every - s->position.step / every : 0;
@@ -146,6 +191,9 @@ Saver saver_start(Session *s, RunFolder *run, double load_seconds) {
     // A first guess: step 0 has no moments, which are two thirds of a checkpoint, and reading beats writing.
     saver.last_cost = 3 * (s->o.resume ? load_seconds : saver.last_cost);
     saver.last_end = seconds_now();
+    bool can_overfit = s->o.steps * passes_per_step(&s->data, &s->o) > 1;
+    saver.keeps_best = can_overfit || checkpoint_bytes(s, WEIGHTS_ONLY) < QUICK_BYTES;
+    if (is_lead()) find_best(&saver, s);
     return saver;
 }
 

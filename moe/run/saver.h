@@ -21,6 +21,10 @@ typedef struct {
     double lowest_loss;         // among the checkpoints so far
     char *kept;                 // where a good checkpoint was set aside, until the run beats it; or NULL
     Checkup kept_checkup;
+    // Any validation may prove the best, so the weights are written at each new low.
+    bool keeps_best;
+    char *best_path;             // to free. NULL but on the lead rank
+    Checkup best;                // by its validation loss, which is infinite while there is no file
     double last_cost, last_end;  // of a save, in seconds
     double seconds;              // spent on all of them
 } Saver;
@@ -32,9 +36,10 @@ Saver saver_start(Session *s, RunFolder *run, double load_seconds);
 double saver_interval(double cost);
 bool saver_is_due(const Saver *saver, const Session *s);  // the lead's answer counts
 void saver_write(Saver *saver, Session *s);
-// Writes this step's weights, if the disk has room. No checkpoint may be pending.
-bool saver_write_weights(Saver *saver, Session *s, const char *path, const Metadata *more);
-void saver_keep_weights(Saver *saver, Session *s);  // if --keep-every asks for them
+void saver_keep_weights(Saver *saver, Session *s);             // if --keep-every asks for them
+void saver_offer_best(Saver *saver, Session *s, double loss);  // after a validation
+// Removes the best weights, unless the last ones' loss is clearly worse. Returns whether they stay.
+bool saver_finish_best(const Saver *saver, double last_loss);
 // Puts a pending checkpoint in place. Returns true if a good one was set aside for it.
 bool saver_commit(Saver *saver);
 // If a good checkpoint has been set aside, says so on standard error, with the way back to it.

@@ -9,10 +9,8 @@
 #include "moe/core/initialize.h"
 #include "moe/core/option_table.h"
 #include "moe/run/checkpoint.h"
-#include "moe/run/data_lines.h"
 #include "moe/run/memory.h"
 #include "moe/run/minutes.h"
-#include "moe/run/prompt.h"
 
 // Outside training, a batch has about this many tokens. With fewer, each expert's weights are fetched for a
 // handful of rows. More only take memory.

@@ -46,3 +46,8 @@ void session_fill_row(Session *s, int row, int length, Range range, size_t posit
 Batch session_training_batch(Session *s, int index);
 // Runs the first `rows` rows through the model, causally, and updates the report.
 void session_infer(Session *s, int rows, int length);
+
+Tokens prompt_tokens(Session *s);  // from --prompt or --prompt-ids, to free
+// An imported model is tuned on a --seq-len far below its own context. Unless the user chose one, this raises
+// it towards that context, but only as far as the prompt and --length need, since the cache grows with it.
+void fit_window_to_prompt(Session *s);

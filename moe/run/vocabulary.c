@@ -1,9 +1,10 @@
-#include "moe/run/vocabulary.h"
+// Making sure that the data's token ids mean to the model what they meant to whoever wrote them.
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "moe/base/util.h"
+#include "moe/run/dataset.h"
 
 // What a data set's files say of their tokens, gathered one stream at a time.
 typedef struct {

@@ -8,7 +8,7 @@
 
 #include "dev/tests/support/fixtures.h"
 #include "dev/tests/support/suites.h"
-#include "moe/run/prompt.h"
+#include "moe/run/session.h"
 
 #define TRAIN_ON "train_moe " MICRO " --steps 3 --eval-batches 1 --data "
 
