@@ -9,7 +9,7 @@ or a space is put in front. In the middle of the overlap both give the same ids,
     stitched   ... The quick brown|fox jumps over ...
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import NamedTuple
@@ -80,10 +80,8 @@ def agree(before: Ids, overlap: Ids, after: Ids) -> bool:
     return not is_run and before[-len(tail) :] == tail and after[: len(head)] == head
 
 
-def encode(
-    stream: Stream, tokenizer: Tokenizer, opening: Ids, on_document: Callable[[], None] = lambda: None
-) -> Iterator[Ids]:
-    """Each document's ids in parts, with `opening` ahead of them. `on_document` is called before each."""
+def encode(stream: Stream, tokenizer: Tokenizer, opening: Ids) -> Iterator[Ids]:
+    """Each document's ids in parts, with `opening` ahead of them."""
     special = {token: added.content for token, added in tokenizer.get_added_tokens_decoder().items()}
 
     def between(before: str, after: str) -> Ids:
@@ -107,7 +105,6 @@ def encode(
         overlap = ids_of(piece.text[:OVERLAP]) if piece.continues else []
         if not piece.continues:
             yield (ids if encoded == len(held) else ids_of(held))[sent:]
-            on_document()
             yield between(held, piece.text)
             sent = 0
         elif encoded == len(held) and agree(ids, overlap, piece_ids):

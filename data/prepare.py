@@ -9,9 +9,9 @@ import os
 import shlex
 import shutil
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import BinaryIO
@@ -25,7 +25,6 @@ from tqdm import tqdm
 sys.path.append(str(Path(__file__).resolve().parent.parent / "dev"))
 
 import sources
-import splits
 from bpe import token_sizes, tokens_to_hold, train_bpe, train_on_starts
 from encoding import Ids, encode
 from lib.token_table import END_OF_TEXT, end_of_text, leading_ids, load_tokenizer, tokenizer_tensors
@@ -33,8 +32,6 @@ from lib.trainer_io import ToolError, escaped, new_output, note, positive, run_t
 
 SHARD_KINDS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}  # llm.c's magic number and version, by id type
 VAL_FRACTION = 0.1
-
-Encoder = Callable[..., Iterator[Ids]]  # `encode`, with its tokenizer and opening
 
 
 def separator_id(tokenizer: Tokenizer, token: str | None, stop_ids: Ids) -> int:
@@ -50,7 +47,7 @@ def separator_id(tokenizer: Tokenizer, token: str | None, stop_ids: Ids) -> int:
 
 def write_tokens(file: BinaryIO, parts: Iterator[Ids], dtype: str, limit: int | None) -> int:
     count = 0
-    with tqdm(total=limit, unit=" tokens", unit_scale=True, disable=None) as progress:
+    with tqdm(total=limit, unit=" tokens", unit_scale=True, disable=None, delay=1) as progress:
         for ids in parts:
             ids = ids[: limit - count] if limit else ids
             file.write(np.array(ids, dtype).tobytes())
@@ -78,45 +75,29 @@ def write_sources(
     files: list[sources.File],
     learnt: dict[int, int],
     sizes: NDArray[np.int64],
-    to_ids: Encoder,
+    to_ids: Callable[[sources.Stream], Iterator[Ids]],
     dtype: str,
     args: argparse.Namespace,
 ) -> None:
     """Writes each source to `train`, then moves its end to `val`, but no bytes that a BPE `learnt` from."""
     width, most = np.dtype(dtype).itemsize, max(args.shard_tokens // len({f.source for f in files}), 1)
-    waiting: deque[int] = deque()  # the source of each document that has been read but not yet written
-    source, start, fraction = files[0].source, 0, args.val_fraction or VAL_FRACTION
-
-    def stream() -> sources.Stream:
-        for file in files:
-            for part in sources.read([file], args.text_field):
-                if part is None:
-                    waiting.append(file.source)
-                yield part
-
-    def move_end() -> None:
-        nonlocal start
-        count = (train.tell() - start) // width
+    room, fraction = args.max_tokens, args.val_fraction or VAL_FRACTION
+    for source, its_files in groupby(files, lambda file: file.source):
+        start = train.tell()
+        count = write_tokens(train, to_ids(sources.read(its_files, args.text_field)), dtype, room)
         train.seek(start)
         parts = (np.frombuffer(part, dtype) for part in iter(partial(train.read, 1 << 20), b""))
         seen = tokens_to_hold(learnt.get(source, 0), parts, sizes)
-        start = train.seek(-min(round(count * fraction), most, count - seen) * width, os.SEEK_END)
+        cut = train.seek(-min(round(count * fraction), most, count - seen) * width, os.SEEK_END)
         shutil.copyfileobj(train, val)
-        train.truncate(train.seek(start))
-
-    def on_document() -> None:
-        nonlocal source
-        if waiting[0] != source:
-            move_end()
-        source = waiting.popleft()
-
-    write_tokens(train, to_ids(stream(), on_document=on_document), dtype, args.max_tokens)
-    move_end()
+        train.truncate(train.seek(cut))
+        if room and (room := room - count) == 0:
+            break
 
 
 def prepare(folder: Path, args: argparse.Namespace) -> str:
     found = list(sources.find(args.sources, folder))
-    inputs, held_out, tests = splits.choose(found, pool_validation=bool(args.val_fraction))
+    inputs, held_out, tests = sources.choose(found, pool_validation=bool(args.val_fraction))
     read = partial(sources.read, field=args.text_field)
 
     stop_ids: Ids = []
@@ -149,7 +130,7 @@ def prepare(folder: Path, args: argparse.Namespace) -> str:
         else:
             write_sources(train, val, inputs, learnt, token_sizes(table, separator), to_ids, dtype, args)
         count, held = (file.tell() // np.dtype(dtype).itemsize for file in (train, val))
-        origin = splits.describe(held_out) if held_out else "the end of each source"
+        origin = sources.describe(held_out) if held_out else "the end of each source"
         counts = f"{count:,} tokens to train on, {held:,} held out from {origin}"
         if min(count, held) < 2:
             advice = ". Names split this data; to ignore them, give --val-fraction" if held_out else ""
@@ -158,7 +139,7 @@ def prepare(folder: Path, args: argparse.Namespace) -> str:
         for start in reversed(range(0, count, args.shard_tokens)):
             cut_shard(train, start, dtype, folder / f"train_{start // args.shard_tokens:06d}.bin")
         if tests:
-            note(f"note: left out {splits.describe(tests)}, named for testing")
+            note(f"note: left out {sources.describe(tests)}, named for testing")
         try:  # the trainers cut out of the training text whatever repeats this shard
             if write_tokens(val, to_ids(read(tests)), dtype, args.shard_tokens):
                 cut_shard(val, 0, dtype, folder / "test_000000.bin")

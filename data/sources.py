@@ -6,6 +6,8 @@ import hashlib
 import io
 import json
 import lzma
+import os
+import subprocess
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from http.client import HTTPException
@@ -14,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 from urllib.request import urlopen
 
-from lib.trainer_io import ToolError, note
+from lib.trainer_io import ROOT, ToolError, note, require_no_lfs_pointer
 from tables import table_records
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -70,12 +72,10 @@ def list_files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 def is_readable(path: Path) -> bool:
     """False for a picture, a PDF or a stray binary."""
+    if path.suffix.lower() not in PICTURES:
+        require_no_lfs_pointer(path)
     with path.open("rb") as file:
         start = file.read(8192)
-    if start.startswith(b"version https://git-lfs.") and path.suffix.lower() not in PICTURES:
-        raise ToolError(
-            f"{path}: is a Git LFS pointer, and not the data itself. Fetch that with `git lfs pull`"
-        )
     is_text = b"\0" not in start and not start.startswith((b"%PDF-", b"version https://git-lfs."))
     return is_text or any(suffix.lower() in (*SUFFIXES, *DECOMPRESSORS) for suffix in path.suffixes)
 
@@ -93,6 +93,38 @@ def find(names: Iterable[str], downloads: Path) -> Iterator[File]:
         for path in paths:
             status = path.stat()
             yield File(path, source, (status.st_dev, status.st_ino), True)
+
+
+def split_by_name(files: list[File]) -> dict[File, str]:
+    """Whether each is for "train", "val" or "test", by the trainer's rule. A lone file is trained on."""
+    if len(files) < 2:
+        return {}
+    paths = b"".join(os.fsencode(file.path) + b"\0" for file in files)
+    try:
+        printed = subprocess.check_output([ROOT / "train_moe", "split"], input=paths)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise ToolError(f"cannot ask the trainer which files are held out; run `make`. {error}") from error
+    return dict(zip(files, printed.decode().split(), strict=True))
+
+
+def choose(files: list[File], pool_validation: bool) -> tuple[list[File], list[File], list[File]]:
+    """The files for training, for validation and for testing, each once."""
+    splits = split_by_name([file for file in files if file.is_users])
+    sides: dict[str, dict[object, File]] = {"train": {}, "val": {}, "test": {}}
+    for file in files:
+        split = splits.get(file, "train")
+        sides["train" if split == "val" and pool_validation else split].setdefault(file.identity, file)
+    train, val, test = (list(side.values()) for side in sides.values())
+    if not train:
+        raise ToolError(
+            "nothing is left to train on: each file is named for validation or testing. "
+            "To split it otherwise, rename such files and folders, or give --val-fraction"
+        )
+    return train, val, test
+
+
+def describe(files: list[File]) -> str:
+    return f"{files[0].path}" + (f" and {len(files) - 1} more" if files[1:] else "")
 
 
 # ---- A reader for each format

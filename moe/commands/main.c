@@ -1,6 +1,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -18,11 +19,27 @@ static void hold_closed_streams(void) {
     }
 }
 
+// `train_moe split`, by which data/prepare.py follows the trainers' rule for names. It reads paths that each
+// end with a NUL, and prints a line for each.
+static int print_splits(void) {
+    static const char *const names[] = {"train", "train", [VAL_SPLIT] = "val", [TEST_SPLIT] = "test"};
+    Data list = {0};
+    char *path = NULL;
+    for (size_t room = 0; getdelim(&path, &room, 0, stdin) > 0;)
+        data_append(&list, (DataFile){.path = format("%s", path)});
+    split_by_name(list.files, list.file_count);
+    for (int i = 0; i < list.file_count; i++) puts(names[list.files[i].split]);
+    free(path);
+    data_close(&list);
+    return 0;
+}
+
 int moe_main(const Backend *backend, int argc, char **argv) {
     static void (*const commands[])(Session *) = {
         [TRAIN] = train, [EVAL] = evaluate,   [SAMPLE] = sample,
         [DUMP] = dump,   [INSPECT] = inspect, [DESCRIBE] = describe};
     hold_closed_streams();
+    if (argc == 2 && strcmp(argv[1], "split") == 0) return print_splits();
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
     signal(SIGXFSZ, SIG_IGN);  // a file size limit is then a write error like any other
     Session s = {.backend = backend, .o = options_parse(argc, argv)};

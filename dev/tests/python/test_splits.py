@@ -160,3 +160,12 @@ def test_a_split_that_leaves_too_little_is_named_with_the_way_round(prepared, tm
         prepared(tmp_path)
     assert set(prepared(tmp_path, "--val-fraction", 0.1)[0]) == {"A"}
     assert "0.txt, named for testing" in capsys.readouterr().err
+
+
+def test_several_files_need_the_trainer_and_one_does_not(prepared, tmp_path, monkeypatch):
+    write(tmp_path / "D/train.txt", "A" * SIZE)
+    write(tmp_path / "D/val.txt", "B" * SIZE)
+    monkeypatch.setattr("sources.ROOT", tmp_path)
+    with pytest.raises(SystemExit, match="run `make`"):
+        prepared(tmp_path / "D")
+    assert set(prepared(tmp_path / "D/val.txt")[0]) == {"B"}
