@@ -85,22 +85,31 @@ static int is_visible(const struct dirent *entry) {
     return entry->d_name[0] != '.';
 }
 
+typedef struct Folder {
+    struct stat status;
+    const struct Folder *parent;
+} Folder;
+
 // NOLINTNEXTLINE(misc-no-recursion): a folder holds folders
-static void open_tree(Data *found, const char *path, int room) {
-    if (!is_folder(path)) {
+static void open_tree(Data *found, const char *path, const Folder *parent, int room) {
+    Folder here = {.parent = parent};
+    mode_t mode = stat(path, &here.status) == 0 ? here.status.st_mode : 0;
+    if (!S_ISDIR(mode)) {
+        if (parent && !S_ISREG(mode) && !is_shard(path)) return;  // such as a broken link or a socket
         if (found->file_count == room)
             fail("%s: is over the limit of %d data files; join them", path, MAX_FILES);
         data_append(found, data_file_open(path));
         return;
+    }
+    for (const Folder *f = parent; f; f = f->parent) {  // a link may lead back to one of these
+        if (f->status.st_ino == here.status.st_ino && f->status.st_dev == here.status.st_dev) return;
     }
     struct dirent **entries = NULL;
     int count = scandir(path, &entries, is_visible, alphasort);
     if (count < 0) fail("%s: cannot list the folder: %s", path, strerror(errno));
     for (int i = 0; i < count; i++) {
         char *child = format("%s%s%s", path, path[strlen(path) - 1] == '/' ? "" : "/", entries[i]->d_name);
-        struct stat status;  // a checkout may hold a broken link or a socket
-        bool is_usable = stat(child, &status) == 0 && (S_ISREG(status.st_mode) || S_ISDIR(status.st_mode));
-        if (is_usable || is_shard(child)) open_tree(found, child, room);
+        open_tree(found, child, &here, room);
         free(child);
         free(entries[i]);
     }
@@ -111,7 +120,7 @@ static void open_tree(Data *found, const char *path, int room) {
 static void add_path(Data *data, const char *path, int source, bool reads_ids, Skipped *skipped) {
     Data found = {0};
     int first = data->file_count;
-    open_tree(&found, path, MAX_FILES - first);
+    open_tree(&found, path, NULL, MAX_FILES - first);
     if (!found.files) fail("%s: expected data files in this folder, found none", path);
     split_by_name(found.files, found.file_count);
     Kind kind = choose_kind(found.files, found.file_count, reads_ids);

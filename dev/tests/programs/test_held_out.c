@@ -249,6 +249,11 @@ static void a_checkouts_fixtures_are_not_its_only_validation(void) {
     CHECK(contains(check_clean("--data C"), " 20110 held out"));
 }
 
+static void a_link_back_to_a_folder_above_is_not_followed(void) {
+    succeeds("mkdir -p C/sub; cp text.txt C; ln -s . C/loop; ln -s .. C/sub/up");
+    CHECK(!contains(succeeds(TRAIN_ON "C").err, "a second time"));
+}
+
 static void nanogpts_folder_is_its_shards(void) {
     succeeds("mkdir N; cp text.txt N/input.txt; echo 'import os' >N/prepare.py; printf '\\0' >N/meta.pkl");
     write_shard("N/train.bin", BARE_IDS, random_ids(900, 65), 900);
@@ -269,5 +274,6 @@ void held_out_tests(void) {
     RUN_IN_FOLDER(no_tree_or_chain_of_runs_leaks_without_saying_so);
     RUN_IN_FOLDER(a_checkout_trains_on_its_text_and_counts_the_rest);
     RUN_IN_FOLDER(a_checkouts_fixtures_are_not_its_only_validation);
+    RUN_IN_FOLDER(a_link_back_to_a_folder_above_is_not_followed);
     RUN_IN_FOLDER(nanogpts_folder_is_its_shards);
 }
