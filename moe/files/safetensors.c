@@ -87,25 +87,18 @@ static int parse_sizes(size_t *sizes, int most, const Json *json, const JsonValu
 }
 
 static void parse_tensor(Tensor *tensor, const Json *json, const JsonValue *entry) {
+    const char *name = entry->key.at;
+    const JsonValue *dtype = json_get(json_require(json, entry, '{'), "dtype");
+    const JsonValue *shape = json_get(entry, "shape"), *places = json_get(entry, "data_offsets");
     size_t offsets[2] = {0};
-    int offset_count = 0;
-    *tensor = (Tensor){.name = format("%s", entry->key.at), .shape.ndim = -1};
-    JSON_EACH(field, json_require(json, entry, '{')) {
-        const char *key = json_string(json, field->key);
-        if (strcmp(key, "dtype") == 0) {
-            const char *name = json_string(json, json_require(json, field, '"')->text);
-            snprintf(tensor->dtype_name, sizeof tensor->dtype_name, "%s", name);
-        } else if (strcmp(key, "shape") == 0) {
-            tensor->shape.ndim = parse_sizes(tensor->shape.dims, MAX_DIMS, json, field, tensor->name);
-        } else if (strcmp(key, "data_offsets") == 0) {
-            offset_count = parse_sizes(offsets, 2, json, field, tensor->name);
-        } else {
-            fail("%s: tensor %s has an unknown field '%s'", json->path, tensor->name, key);
-        }
+    if (!dtype || !shape || !places || parse_sizes(offsets, 2, json, places, name) != 2 ||
+        offsets[0] > offsets[1]) {
+        fail("%s: tensor %s needs a dtype, a shape and two rising data_offsets", json->path, name);
     }
-    if (!*tensor->dtype_name || tensor->shape.ndim < 0 || offset_count != 2 || offsets[0] > offsets[1]) {
-        fail("%s: tensor %s needs a dtype, a shape and two rising data_offsets", json->path, tensor->name);
-    }
+    *tensor = (Tensor){.name = format("%s", name)};
+    tensor->shape.ndim = parse_sizes(tensor->shape.dims, MAX_DIMS, json, shape, name);
+    const char *dtype_name = json_string(json, json_require(json, dtype, '"')->text);
+    snprintf(tensor->dtype_name, sizeof tensor->dtype_name, "%s", dtype_name);
     tensor->begin = offsets[0];
     tensor->end = offsets[1];
     while (tensor->dtype < OTHER_DTYPE && strcmp(tensor->dtype_name, dtype_names[tensor->dtype]) != 0) {
