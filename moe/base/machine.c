@@ -1,8 +1,5 @@
 #include "moe/base/machine.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 

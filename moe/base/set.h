@@ -1,8 +1,6 @@
 // A set of 64-bit hashes, which is quickest at saying that one is absent.
 #pragma once
 
-#include <stdlib.h>
-
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 

@@ -1,7 +1,5 @@
 #include "moe/base/unicode.h"
 
-#include <stdlib.h>
-
 #include "moe/base/unicode_tables.h"
 #include "moe/base/util.h"
 

@@ -1,8 +1,6 @@
 #include "moe/base/util.h"
 
 #include <stdarg.h>
-#include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 #include "moe/base/text.h"

@@ -1,10 +1,14 @@
-// What C leaves out and every file needs: errors, checked allocation, formatting and the time.
+// What every file needs: the usual parts of C's library, errors, checked allocation, formatting and the time.
 #pragma once
 
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
 #include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

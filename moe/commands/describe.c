@@ -1,8 +1,5 @@
 // What a training command would build, as JSON, for tools that plan runs or report on them.
 
-#include <inttypes.h>
-#include <stdlib.h>
-
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 #include "moe/commands/commands.h"

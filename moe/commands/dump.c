@@ -1,7 +1,5 @@
 // One training step without its update, written out whole: the batch, activations, routing and gradients.
 
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 
 #include "moe/base/portions.h"

@@ -1,7 +1,5 @@
 // Which expert takes which tokens: as coloured text and tables, or as JSON. run/census.c does the counting.
 
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "moe/base/text.h"

@@ -1,9 +1,5 @@
 // Generating text, a token at a time, with the trainer's own forward pass.
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "moe/base/random.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"

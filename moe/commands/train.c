@@ -1,8 +1,5 @@
 // The training loop, for every backend.
 
-#include <math.h>
-#include <stdlib.h>
-
 #include "moe/base/text.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"

@@ -11,8 +11,6 @@
 // other, so gradient descent takes thousands of steps to stumble on the pair, and a short run never does.
 // Here we write them into head 0 of the first two layers. They are ordinary weights, and train like the rest.
 
-#include <math.h>
-
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 #include "moe/core/initialize.h"

@@ -3,9 +3,6 @@
 
 #include "moe/core/initialize.h"
 
-#include <math.h>
-#include <string.h>
-
 #include "moe/base/portions.h"
 #include "moe/base/random.h"
 #include "moe/base/util.h"

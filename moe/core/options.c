@@ -1,12 +1,6 @@
 #include "moe/core/options.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <inttypes.h>
-#include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "moe/base/util.h"
 #include "moe/core/option_table.h"

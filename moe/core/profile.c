@@ -1,8 +1,5 @@
 #include "moe/core/profile.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-
 #include "moe/base/util.h"
 #include "moe/core/muon.h"
 #include "moe/ranks/ranks.h"

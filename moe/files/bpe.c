@@ -8,8 +8,6 @@
 //
 // The stages are below in reverse, so read upwards from bpe_encode.
 
-#include <stdlib.h>
-
 #include "moe/base/unicode.h"
 #include "moe/files/bpe_tables.h"
 

@@ -2,8 +2,6 @@
 // that is most often side by side (Sennrich et al., arXiv 1508.07909). No pair crosses from word to word, so
 // each different word is kept once, with its count. Each pair lists its places, so a merge visits only those.
 
-#include <stdlib.h>
-
 #include "moe/files/bpe_tables.h"
 #include "moe/files/json.h"
 #include "moe/files/tokenizer.h"

@@ -1,7 +1,5 @@
 // Reading Hugging Face's tokenizer.json into the tables that bpe.c works from. Nothing in it is trusted.
 
-#include <stdlib.h>
-
 #include "moe/files/bpe_tables.h"
 #include "moe/files/json.h"
 

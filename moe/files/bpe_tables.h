@@ -1,8 +1,6 @@
 // A tokenizer as bpe_load.c builds it and bpe.c uses it, and the parts that bpe_learn.c shares with them.
 #pragma once
 
-#include <string.h>
-
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 #include "moe/files/bpe.h"

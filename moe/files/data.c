@@ -1,7 +1,5 @@
 #include "moe/files/data.h"
 
-#include <stdlib.h>
-
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 

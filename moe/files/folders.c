@@ -1,7 +1,6 @@
 #include "moe/files/folders.h"
 
 #include <dirent.h>
-#include <errno.h>
 #include <glob.h>
 #include <sys/stat.h>
 #include <unistd.h>

@@ -1,8 +1,6 @@
 #include "moe/files/json.h"
 
 #include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "moe/base/util.h"
 

@@ -1,6 +1,5 @@
 #include "moe/files/overlap.h"
 
-#include <inttypes.h>
 #include <sys/mman.h>
 
 #include "moe/base/random.h"

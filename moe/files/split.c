@@ -1,7 +1,6 @@
 // Which part of a data set each file's name puts it in. dev/tests/programs/layouts.txt has many examples.
 
 #include <ctype.h>
-#include <string.h>
 
 #include "moe/base/set.h"
 #include "moe/files/folders.h"

@@ -1,9 +1,5 @@
 #include "moe/files/tokenizer.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "moe/base/text.h"
 #include "moe/base/util.h"
 #include "moe/files/json.h"

@@ -1,7 +1,5 @@
 #include "moe/ranks/launcher.h"
 
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "moe/base/random.h"

@@ -1,8 +1,5 @@
 #include "moe/run/census.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 #include "moe/base/util.h"
 
 Survey survey_plan(const Session *s) {

@@ -1,10 +1,6 @@
 #include "moe/run/checkpoint.h"
 
 #include <float.h>
-#include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "moe/base/portions.h"
 #include "moe/base/random.h"

@@ -1,7 +1,5 @@
 #include "moe/run/data_record.h"
 
-#include <stdlib.h>
-
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 

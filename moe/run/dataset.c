@@ -1,7 +1,5 @@
 #include "moe/run/dataset.h"
 
-#include <math.h>
-
 #include "moe/base/set.h"
 
 #define WAY_ROUND "To split it otherwise, rename such files and folders, or leave them out of --data"

@@ -1,8 +1,5 @@
 #include "moe/run/health.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "moe/base/util.h"
 #include "moe/run/progress.h"
 

@@ -1,8 +1,5 @@
 #include "moe/run/metrics.h"
 
-#include <inttypes.h>
-#include <math.h>
-
 #include "moe/base/util.h"
 #include "moe/files/json.h"
 

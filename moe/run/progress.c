@@ -1,8 +1,5 @@
 #include "moe/run/progress.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 

@@ -1,8 +1,5 @@
 // The prompt, and the window that sampling needs for it.
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "moe/base/util.h"
 #include "moe/run/session.h"
 

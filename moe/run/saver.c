@@ -1,8 +1,5 @@
 #include "moe/run/saver.h"
 
-#include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 

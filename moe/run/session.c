@@ -1,8 +1,5 @@
 #include "moe/run/session.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "moe/base/random.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"

@@ -1,6 +1,5 @@
 // Which text is trained on and which is held out. docs/data.md has the rules.
 
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "moe/base/random.h"

@@ -1,6 +1,5 @@
 #include "moe/run/stop.h"
 
-#include <errno.h>
 #include <signal.h>
 #include <unistd.h>
 

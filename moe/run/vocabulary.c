@@ -1,8 +1,5 @@
 // Making sure that the data's token ids mean to the model what they meant to whoever wrote them.
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "moe/base/util.h"
 #include "moe/run/dataset.h"
 
