@@ -8,7 +8,6 @@
 
 #include <errno.h>
 #include <nccl.h>
-#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -46,7 +45,7 @@ struct Call {
 typedef std::map<int, std::string> Mail;  // by world rank
 
 std::vector<int> sockets;  // by world rank; -1 for this one
-int communicators_made, group_depth;
+int world_rank, communicators_made, group_depth;
 std::vector<Call> group;
 cudaStream_t group_stream;
 
@@ -61,6 +60,7 @@ sockaddr_un address_of(const ncclUniqueId &id, int rank) {
 
 // Each rank calls those below it, and gives its rank and the world's size.
 void connect_all(const ncclUniqueId &id, int count, int me) {
+    world_rank = me;
     sockets.assign(count, -1);
     int listener = socket(AF_UNIX, SOCK_STREAM, 0), ours[2] = {me, count}, theirs[2];
     sockaddr_un address = address_of(id, me);
@@ -83,53 +83,39 @@ void connect_all(const ncclUniqueId &id, int count, int me) {
     close(listener);
 }
 
-// One message each way on a socket, each after its length.
-struct Transfer {
-    int fd;
-    std::string out, in = std::string(sizeof(size_t), 0);
-    size_t sent = 0, received = 0;
-
-    short wanted() const { return (sent < out.size() ? POLLOUT : 0) | (received < in.size() ? POLLIN : 0); }
-
-    void advance() {
-        if (sent < out.size()) {
-            sent +=
-                std::max<ssize_t>(0, send(fd, &out[sent], out.size() - sent, MSG_DONTWAIT | MSG_NOSIGNAL));
-        }
-        if (received == in.size()) return;
-        ssize_t got = recv(fd, &in[received], in.size() - received, MSG_DONTWAIT);
-        if (got == 0 || (got < 0 && errno == ECONNRESET)) {
+// Calls `transfer`, which is send or recv, until all of the bytes have gone through.
+template <typename Transfer>
+void transfer_all(Transfer transfer, int fd, void *data, size_t bytes) {
+    for (size_t done = 0; done < bytes;) {
+        ssize_t count = transfer(fd, (char *)data + done, bytes - done, MSG_NOSIGNAL);
+        if (count < 0 && errno == EINTR) continue;
+        if (count <= 0) {  // the peer has died
             for (;;) pause();
         }
-        received += std::max<ssize_t>(0, got);
-        if (got < 0 || received != sizeof(size_t)) return;
-        size_t length;
-        memcpy(&length, in.data(), sizeof length);
-        in.resize(sizeof length + length);
+        done += count;
     }
-};
-
-std::string bytes_at(const void *data, size_t bytes) {
-    return {(const char *)data, bytes};
 }
 
-// Sends each rank its message, and returns each one's to this rank.
+// Sends or receives a message, after its length.
+template <typename Transfer>
+void transfer_message(Transfer transfer, int fd, std::string &message) {
+    size_t length = message.size();
+    transfer_all(transfer, fd, &length, sizeof length);
+    message.resize(length);
+    transfer_all(transfer, fd, message.data(), length);
+}
+
+// Sends each rank its message, and returns each one's to this rank. Every rank takes its peers in order, and
+// the lower of a pair sends first, so no circle of ranks can wait for each other.
 Mail swap_mail(Mail mail) {
-    std::map<int, Transfer> transfers;
-    for (const auto &[peer, message] : mail) {
-        size_t length = message.size();
-        if (sockets[peer] >= 0) transfers[peer] = {sockets[peer], bytes_at(&length, sizeof length) + message};
+    for (auto &[peer, message] : mail) {
+        if (peer == world_rank) continue;
+        std::string reply;
+        if (world_rank < peer) transfer_message(send, sockets[peer], message);
+        transfer_message(recv, sockets[peer], reply);
+        if (world_rank > peer) transfer_message(send, sockets[peer], message);
+        message = std::move(reply);
     }
-    for (;;) {
-        std::vector<pollfd> waiting;
-        for (auto &[peer, transfer] : transfers) {
-            transfer.advance();
-            if (transfer.wanted()) waiting.push_back({transfer.fd, transfer.wanted(), 0});
-        }
-        if (waiting.empty()) break;
-        poll(waiting.data(), waiting.size(), -1);
-    }
-    for (const auto &[peer, transfer] : transfers) mail[peer] = transfer.in.substr(sizeof(size_t));
     return mail;
 }
 
@@ -206,7 +192,8 @@ void run_group(std::vector<Call> calls) {
     std::stable_partition(calls.begin(), calls.end(), [](const Call &call) { return call.kind <= RECEIVE; });
     Mail mail;
     for (const Call &call : calls) {
-        for (int peer : peers_of(call)) mail[peer] += call.from ? bytes_at(call.from, bytes_of(call)) : "";
+        size_t bytes = call.from ? bytes_of(call) : 0;
+        for (int peer : peers_of(call)) mail[peer].append((const char *)call.from, bytes);
     }
     mail = swap_mail(mail);
     std::map<int, const char *> next;
