@@ -38,8 +38,8 @@ void check_launch(const char *call, const void *kernel, dim3 grid, dim3 block, s
 void enqueue_kernel(const char *call, const void *kernel, dim3 grid, dim3 block, size_t shared_bytes,
                     cudaStream_t stream, const std::function<void()> &thread_body) {
     check_launch(call, kernel, grid, block, shared_bytes, 0);
-    enqueue(call, stream, [launch = Launch{grid, block, shared_bytes, thread_body}] {
-        run_grid(launch);
+    enqueue(call, stream, [=] {
+        run_grid(grid, block, shared_bytes, thread_body);
         check_allocation_edges();
     });
 }

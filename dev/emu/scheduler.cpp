@@ -31,8 +31,8 @@ static Warp warps[MAX_THREADS / 32];
 static int warp_count, live_threads;
 static unsigned runnable_warps;
 
-static const Launch *running;
-static bool reversed;  // the order of the blocks, and of their threads
+static const std::function<void()> *running;  // what each thread runs
+static bool reversed;                         // the order of the blocks, and of their threads
 
 static struct {
     int arrived, votes;
@@ -167,7 +167,7 @@ static void end_thread() {
 
 void thread_main() {
     for (;;) {
-        running->thread_body();
+        (*running)();
         end_thread();  // returns when a later block needs this thread
     }
 }
@@ -199,17 +199,17 @@ void for_each_block(size_t shared_bytes, const std::function<void()> &run) {
     }
 }
 
-void run_grid(const Launch &launch) {
-    running = &launch;
-    gridDim = launch.grid;
-    blockDim = launch.block;
+void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()> &thread_body) {
+    running = &thread_body;
+    gridDim = grid;
+    blockDim = block;
     int thread_count = (int)(blockDim.x * blockDim.y * blockDim.z);
     warp_count = (thread_count + 31) / 32;
     for (int thread = 0; thread < thread_count; thread++) {
         if (!threads[thread].fiber.stack) threads[thread].fiber = fiber_create();
         threads[thread].index = unflatten(thread, blockDim);
     }
-    for_each_block(launch.shared_bytes, [&] { run_block(thread_count); });
+    for_each_block(shared_bytes, [&] { run_block(thread_count); });
 }
 
 }  // namespace emu
