@@ -18,7 +18,7 @@ static inline double wall_seconds(void (*run)(void)) {
 static inline Machine this_cpu(void) {
     static char name[64];
     snprintf(name, sizeof name, "%d CPU threads with %s", omp_get_max_threads(), SIMD_NAME);
-    return (Machine){name, measure_peak_flops, measure_peak_bytes, wall_seconds};
+    return (Machine){name, measure_peak_flops, measure_peak_bytes, wall_seconds, NULL};
 }
 
 // Tensors are aligned as the trainer's are, and last until free_tensors.

@@ -140,12 +140,6 @@ static void register_tiled() {
 
 // ---------------------------------------------------------------------------------------------------------
 
-// The epilogue: stores a warp's accumulator, whose corner is at this row and column of the square.
-DEVICE void store_accumulator(const Experts &ex, Square square, Accumulator<64, 64> &acc, int top, int side) {
-    run_epilogue<64>(StoreRows{ex.pre, ex.U, nullptr}, {square.segment, square.segment.count, ex.U, nullptr},
-                     warp_results(acc, top, square.column + side));
-}
-
 // Four warps share a 128 x 128 square.
 static __global__ void __launch_bounds__(128) mma_kernel(Experts ex, const bf16 *x, Picks picks) {
     __shared__ Tile<128, 64> a_tile, b_tile;
@@ -169,7 +163,8 @@ static __global__ void __launch_bounds__(128) mma_kernel(Experts ex, const bf16 
         }
         __syncthreads();
     }
-    store_accumulator(ex, square, acc, top, side);
+    run_epilogue<64>(StoreRows{ex.pre, ex.U, nullptr}, {square.segment, square.segment.count, ex.U, nullptr},
+                     warp_results(acc, top, square.column + side));
 }
 
 // In `register_tiled` an instruction makes 32 multiply-adds. One mma.sync makes 2048 on the tensor cores,
@@ -179,23 +174,11 @@ static void mma_sync() {
     swiglu();
 }
 
-GEMM_KERNEL pipelined_kernel(Experts ex, const bf16 *x, Picks picks) {
-    int across = (ex.U - 1) / TILE_N + 1, column = (int)blockIdx.x % across * TILE_N;
-    Segment segment = find_segment(picks, (int)blockIdx.x / across, TILE_M);
-    if (segment.count <= 0) return;
-    Square square = {segment, column, ex.up.rounded + ((size_t)segment.expert * ex.U + column) * ex.C};
-    Accumulator<64, 64> acc = {};
-    gemm_main_loop<K_ALONG_ROWS, K_ALONG_ROWS>(acc,
-                                               rows_of(x, ex.C, segment.first, segment.count, picks.token),
-                                               rows_of(square.weights, ex.C, 0, ex.U - column), ex.C);
-    store_accumulator(ex, square, acc, warp_row(), warp_column());
-}
-
 // `mma_sync` copies, waits and multiplies in turn, so a block's tensor cores idle while its tiles arrive.
 // The trainer's gemm_main_loop keeps later stages in flight while it works on this one.
 static void pipelined() {
-    ENQUEUE(pipelined_kernel, count_segments(picks, TILE_M) * ceil_div(ex.U, TILE_N), GEMM_THREADS,
-            GEMM_SHARED_BYTES<bf16>, ex, x.device, picks);
+    grouped_gemm("expert_up", picks, by_token(x.device, ex.C), transposed_weights(up.device, ex.U, ex.C),
+                 StoreRows{ex.pre, ex.U, nullptr});
     swiglu();
 }
 

@@ -148,10 +148,11 @@ static Machine this_card() {
     stream_open();
     blas_open();
 #ifdef CUDA_SIMULATOR
-    ladder_count_with(sim_take_counts);
+    return {card.name, nullptr, nullptr, nullptr, sim_take_counts};
+#else
+    if (EMULATED) return {card.name, nullptr, nullptr, nullptr, nullptr};
+    return {card.name, measure_peak_flops, [] { return measure_bandwidth(); }, graph_seconds, nullptr};
 #endif
-    if (EMULATED) return {card.name, nullptr, nullptr, nullptr};
-    return {card.name, measure_peak_flops, [] { return measure_bandwidth(); }, graph_seconds};
 }
 
 // One of the trainer's variants, as `--kernels hopper` runs it.
@@ -178,16 +179,15 @@ static __global__ void find_poison_kernel(int *found, const T *tensor, size_t co
 struct Output {
     void *data;
     size_t columns, element_bytes;
-    bool one_row;                 // which the harness sees beside every row of the others
-    std::vector<double> fetched;  // some of its rows
-    void (*read)(double *values, const void *data, size_t first, size_t count);
+    bool one_row;  // which the harness sees beside every row of the others
+    void (*read)(double *values, const Output &out, size_t row);
     void (*find_poison)(int *found, const void *data, size_t count);
 
     template <typename T>
     Output(T *matrix, size_t width, bool one_row = false)
         : data(matrix), columns(width), element_bytes(sizeof(T)), one_row(one_row) {
-        read = [](double *values, const void *data, size_t first, size_t count) {
-            download(values, (const T *)data + first, count);
+        read = [](double *values, const Output &out, size_t row) {
+            download(values, (const T *)out.data + row * out.columns, out.columns);
         };
         find_poison = [](int *found, const void *data, size_t count) {
             ENQUEUE(find_poison_kernel<T>, grid_of_threads(count), BLOCK, 0, found, (const T *)data, count);
@@ -202,8 +202,6 @@ static size_t size_of(const Output &out) {
 }
 
 static std::vector<Output> ladder_outputs, outputs;  // the second are this variant's
-static size_t fetched_block;                         // which FETCH_ROWS rows the outputs hold on the host
-constexpr size_t FETCH_ROWS = 64;
 
 template <typename T>
 static void poison(T *tensor, size_t count) {
@@ -212,7 +210,6 @@ static void poison(T *tensor, size_t count) {
 
 static void poison_outputs() {
     graph_reset(&timed_graph);
-    fetched_block = SIZE_MAX;
     outputs = ladder_outputs;
     if (before_each_run) before_each_run();
     for (const Output &out : outputs) poison((char *)out.data, size_of(out) * out.element_bytes);
@@ -229,15 +226,10 @@ static float *output_in_fp32(size_t index = 0) {
 }
 
 static void read_outputs(size_t row, double *values) {
-    for (Output &out : outputs) {
-        size_t own_row = out.one_row ? 0 : row, first = own_row - own_row % FETCH_ROWS;
-        if (row / FETCH_ROWS != fetched_block) {
-            out.fetched.resize(MIN(FETCH_ROWS * out.columns, size_of(out) - first * out.columns));
-            out.read(out.fetched.data(), out.data, first * out.columns, out.fetched.size());
-        }
-        values = std::copy_n(&out.fetched[(own_row - first) * out.columns], out.columns, values);
+    for (const Output &out : outputs) {
+        out.read(values, out, out.one_row ? 0 : row);
+        values += out.columns;
     }
-    fetched_block = row / FETCH_ROWS;
 }
 
 static bool outputs_are_finite() {

@@ -197,49 +197,22 @@ static void thread_per_token_backward() {
                   r.scores, r.lse, r.share);
 }
 
-static __global__ void warp_backward_kernel(float *dlogits, const float *dgates, Router r) {
-    int N = r.dispatch.N, E = r.dispatch.E;
-    if (grid_warp() >= (size_t)N) return;
-    size_t row = grid_warp() * E;
-    const float *gates = r.dispatch.gates + row, *scores = r.scores + row;
-    float mean_dgate = 0, mean_share = 0;
-    for (int e = lane_id(); e < E; e += 32) {
-        mean_dgate += gates[e] * dgates[row + e];
-        mean_share += scores[e] * r.share[e];
-    }
-    mean_dgate = warp_sum(mean_dgate);
-    mean_share = warp_sum(mean_share);
-    float dlse = plain::Z_WEIGHT * 2 * r.lse[grid_warp()];
-    for (int e = lane_id(); e < E; e += 32) {
-        float dscore = plain::AUX_WEIGHT * (float)E * (r.share[e] - mean_share);
-        dlogits[row + e] = gates[e] * (dgates[row + e] - mean_dgate) + scores[e] * (dscore + dlse) / (float)N;
-    }
-}
-
-// In `thread_per_token` a warp's lanes are a row apart. Here they share one row, and sum it with shuffles.
-static void warp_per_token_backward() {
-    ENQUEUE(warp_backward_kernel, grid_of_warps(N), BLOCK, 0, scratch.dscores, dgates.device, r);
-}
-
-// `warp_per_token` needs a table of dgates, which some kernel must first fill from the experts' sorted picks.
-// The trainer fetches a token's k dgates from where the experts left them. It has 8 lanes for a token, serves
-// every kind of router, and writes dlogits as two parts in bf16, for the tensor cores. This shows the cost.
+// `thread_per_token` needs a table of dgates, which some kernel must first fill from the experts' sorted
+// picks. The trainer fetches a token's k dgates from where the experts left them. As in the forward pass, 8
+// lanes share a token's row, and it serves every kind of router. It writes dlogits as two parts in bf16, for
+// the tensor cores.
 static void from_the_picks() {
     router_backward(dlogits, scratch, {sorted_dgate, 1}, r, 1.0f / (float)N, &options);
     outputs[0] = Output(dlogits, E);
-    outputs[0].read = [](double *values, const void *, size_t first, size_t count) {
+    outputs[0].read = [](double *values, const Output &, size_t n) {
         size_t padded = padded_experts(shape.E);
-        Input<bf16> parts = downloaded(dlogits + first / E * 2 * padded, count / E * 2 * padded);
-        for (size_t i = 0; i < count; i++) {
-            size_t at = i / E * 2 * padded + i % E;
-            values[i] = parts[at] + parts[at + padded];
-        }
+        Input<bf16> parts = downloaded(dlogits + n * 2 * padded, 2 * padded);
+        for (size_t e = 0; e < E; e++) values[e] = parts[e] + parts[padded + e];
     };
 }
 
 static const Variant backward[] = {
     {"thread_per_token", thread_per_token_backward, FP32_TOLERANCE},
-    {"warp_per_token", warp_per_token_backward, FP32_TOLERANCE},
     {"from_the_picks", from_the_picks, FP32_TOLERANCE + BF16_ROUNDING *BF16_ROUNDING},
 };
 

@@ -15,7 +15,6 @@ static struct {
     const char *title;       // until it has been printed
     const char *skipped_as;  // the reason given by the variant that ran last
     Machine machine;
-    SimCounts (*take_counts)(void);
     double peak_flops, peak_bytes;
     int right, wrong, skipped;
 } ladder;
@@ -38,10 +37,6 @@ void ladder_start(const char *title, Machine machine, int argc, char **argv) {
         }
     }
     setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
-}
-
-void ladder_count_with(SimCounts (*take)(void)) {
-    ladder.take_counts = take;
 }
 
 bool ladder_chosen(const char *file) {
@@ -123,7 +118,7 @@ static void print_timing(const Problem *p, const Variant *variant) {
 }
 
 static SimCounts take_counts(void) {
-    return ladder.take_counts ? ladder.take_counts() : (SimCounts){0};
+    return ladder.machine.take_counts ? ladder.machine.take_counts() : (SimCounts){0};
 }
 
 static void print_count_heading(void) {
@@ -144,7 +139,7 @@ void ladder_climb(const Problem *p, const Variant *variants, size_t count) {
     if (ladder.title) {
         printf("\n%s, on %s%s\n", ladder.title, ladder.machine.name,
                ladder.machine.seconds ? "" : " (checked, not timed)");
-        if (ladder.take_counts) print_count_heading();
+        if (ladder.machine.take_counts) print_count_heading();
         ladder.title = NULL;
     }
     size_t samples = p->timed ? MIN(p->rows, SAMPLED_ROWS) : p->rows;
@@ -170,7 +165,7 @@ void ladder_climb(const Problem *p, const Variant *variants, size_t count) {
         ladder.wrong += !right;
         printf("    %-20s %s error %7.1e", variant->name, right ? "ok   " : "WRONG", error);
         if (!right) print_element(p, first_wrong);
-        if (right && ladder.take_counts) print_counts(counts);
+        if (right && ladder.machine.take_counts) print_counts(counts);
         if (right && p->timed) print_timing(p, variant);
         putchar('\n');
     }

@@ -34,11 +34,10 @@ typedef struct {
     double (*peak_flops)(void);
     double (*peak_bytes)(void);
     double (*seconds)(void (*run)(void));  // of one call
+    SimCounts (*take_counts)(void);        // under the simulator: the counts since it was last called
 } Machine;
 
 void ladder_start(const char *title, Machine machine, int argc, char **argv);
-// Under the simulator: shows each variant's counts. take() gives those since it was last called.
-void ladder_count_with(SimCounts (*take)(void));
 // For a program that holds several ladders: whether to run this one, and the next results' title.
 bool ladder_chosen(const char *file);
 void ladder_title(const char *title);

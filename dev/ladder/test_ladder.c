@@ -79,7 +79,7 @@ static bool ends_with(Variant variant, Size size, int status, const char *place)
         Problem problem = {"shape", size != SMALL, 1, 0, ROWS, 1, reference, poison, read_row, NULL};
         if (size == LARGE_WITH_SEARCH) problem.all_finite = all_finite;
         Variant variants[] = {{"skips", skips, 0}, {"right", right, 0}, variant};
-        ladder_start("test", (Machine){"nothing", ceiling, ceiling, seconds}, 0, NULL);
+        ladder_start("test", (Machine){"nothing", ceiling, ceiling, seconds, NULL}, 0, NULL);
         ladder_climb(&problem, variants, COUNT_OF(variants));
         exit(ladder_finish());
     }
