@@ -14,7 +14,7 @@ PYTORCH = $(if $(shell grep -s -m1 GenuineIntel /proc/cpuinfo),'pytorch-cpu=2.13
                'pytorch-cpu=2.13=*generic*' 'libopenblas=*=openmp*' 'libblas=*=*openblas')
 PLAIN_ENV = python3 -m venv $(ENV)
 
-env: $(ENV)/.ready
+env: $(ENV)/.ready train_moe # which several of the tools run
 
 $(ENV_PYTHON):
 	$(MAKE_ENV)

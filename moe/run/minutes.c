@@ -118,11 +118,8 @@ double minutes_choose_steps(const Backend *backend, Options *o, const Dataset *d
     if (!is_lead()) return pace.step;
     print_choices(o);
     if (is_given(o, "steps")) return pace.step;
-    if (most_steps < 0.9 * steps) {
-        fprintf(stderr, "note    the run ends early, after %d passes over the text. More text would help\n",
-                MOST_PASSES);
-    }
-    if (steps < 1)
-        fputs("note    --minutes is too short for even one step, so the run will take longer\n", stderr);
+    if (most_steps < 0.9 * steps)
+        note("the run ends early, after %d passes over the text. More text would help", MOST_PASSES);
+    if (steps < 1) note("--minutes is too short for even one step, so the run will take longer");
     return pace.step;
 }
