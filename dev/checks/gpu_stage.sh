@@ -27,7 +27,7 @@ if [[ $EMULATE ]]; then
     FINER=(--experts 8 --top-k 4) DENSE=(--experts 1 --top-k 1 --expert-dim 128)
 else
     KIND=cuda TESTS=test_moe_cuda
-    TRAINING=(--preset tiny --heads 2) # Hopper's attention takes heads of 64
+    TRAINING=(--preset tiny)
     BASE=(--preset base --vocab-size 50304)
     DEVICE=cuda STEPS=100 TOYS=(nano tiny fine small) CUT_DOWN=() MANY_EXPERTS=64
     PEERS=(--timeout $((SECONDS_LEFT * 2 / 3)) --seconds 1)
