@@ -14,7 +14,12 @@ from pathlib import Path
 
 RECORD = Path(__file__).with_name("counts.jsonl")
 MODEL = "--layers 4 --dim 128 --heads 2 --experts 8 --top-k 2 --expert-dim 64 --batch 2 --seq-len 64"
-RUNS = {"bf16": "--kernels portable", "hopper": "--kernels hopper", "fp32": "--precision fp32"}
+# Hopper's run has wider experts, so that it takes both sizes of tile.
+RUNS = {
+    "bf16": "--kernels portable",
+    "hopper": "--kernels hopper --expert-dim 192",
+    "fp32": "--precision fp32",
+}
 # Another nvcc emits slightly other code, and another processor's rounding can move a token to another expert.
 SLACK = 0.02
 

@@ -9,7 +9,7 @@ struct Tuning {
     int gemm_short_k = 32;           // the same, on a card whose SMs could not otherwise hold two blocks
     int gemm_stages = 3;
 
-    // On Hopper each product names its schedule. 0 or 1 gives one to all of those whose picks are M.
+    // On Hopper each wide product names its schedule. 0 or 1 gives one to all of those whose picks are M.
     int ping_pong = -1;
 
     // The fewest blocks for an expert weight's gradient. Busy experts are split along K to reach it.

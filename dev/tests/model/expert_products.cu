@@ -21,6 +21,7 @@ static const Case CASES[] = {
     {"ragged, with biases", GELU, 192, 448, {0, 67, 0}, OVERWRITE, true},
     {"crowded, so split along K", SWIGLU, 64, 64, {3, 777, 0, 256}, ACCUMULATE, true},
     {"crowded, so split and rounded", SWIGLU, 64, 64, {300, 1}, OVERWRITE, true},
+    {"crowded, in wide tiles", SWIGLU, 192, 192, {300}, ACCUMULATE, true},
     {"crowded, with biases", GELU, 64, 128, {0, 513, 0}, ACCUMULATE, true},
     {"shared", SWIGLU, 128, 320, {128}, ACCUMULATE, false},
     {"mostly empty",
