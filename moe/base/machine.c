@@ -1,9 +1,8 @@
 #include "moe/base/machine.h"
 
+#include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
-
-#include "moe/base/system.h"
 
 // ----------------------------------------------------------------------------------------------------------
 // Control groups, with which Docker, Kubernetes, Slurm and systemd set limits. A group is a folder under
@@ -77,7 +76,10 @@ static void tighten(Limit *limit, double amount, const char *set_by) {
 
 Limit core_limit(const char *root) {
     Limit limit = {(double)sysconf(_SC_NPROCESSORS_ONLN), NULL};
-    tighten(&limit, cores_in_affinity_mask(), "the affinity mask");
+#ifdef __linux__
+    cpu_set_t mask;
+    if (sched_getaffinity(0, sizeof mask, &mask) == 0) tighten(&limit, CPU_COUNT(&mask), "the affinity mask");
+#endif
     tighten(&limit, group_limit(root, "cpu", cores_of_group), "the container's or job's CPU quota");
     return limit;
 }

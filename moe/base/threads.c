@@ -4,8 +4,22 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "moe/base/system.h"
 #include "moe/base/util.h"
+
+#ifdef __linux__
+#include <sys/auxv.h>
+
+const char *program_path(void) {
+    return (const char *)getauxval(AT_EXECFN);  // NOLINT(performance-no-int-to-ptr)
+}
+#else
+#include <mach-o/dyld.h>
+
+const char *program_path(void) {
+    static char path[4096];
+    return _NSGetExecutablePath(path, &(uint32_t){sizeof path}) == 0 ? path : "";
+}
+#endif
 
 static bool is_set(const char *variable) {
     const char *value = getenv(variable);

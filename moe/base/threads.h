@@ -17,6 +17,7 @@
 // Makes a thread that waits for the others sleep, after a brief spin. Call it before anything is read or
 // written: it may start the program again.
 void threads_wait_passively(char **argv);
+const char *program_path(void);  // what that starts; perhaps relative
 // The number that was asked for; if that is 0, OMP_NUM_THREADS; or else one for each of `cores`.
 void threads_set_count(int asked, double cores);
 // Lowers a count that the user did not choose to what is worth waking for a layer's forward pass.

@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include "moe/base/system.h"
 #include "moe/base/util.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -30,7 +29,9 @@ void arena_allocate(Arena *arena) {
         fail("this run needs %s of memory, and the system refuses it: lower --batch, or the model's size",
              human_bytes(size).text);
     }
-    hint_huge_pages(base, size);
+#ifdef __linux__
+    madvise(base, size, MADV_HUGEPAGE);  // for fewer TLB misses
+#endif
     *arena = (Arena){.base = base, .size = size};
 }
 

@@ -5,7 +5,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "moe/base/system.h"
 #include "moe/base/util.h"
 #include "moe/files/json.h"
 #include "moe/files/paths.h"
@@ -317,8 +316,11 @@ void tensor_write(const TensorFile *file, int index, size_t offset, size_t count
     const Tensor *tensor = &file->tensors[index];
     size_t size = dtype_size(tensor->dtype), position = file->data_start + tensor->begin + offset * size;
     write_at(file, position, values, count * size);
+#ifdef __linux__
     // The disk can write a large portion while the next is fetched, and not all of them at the commit.
-    if (count * size >= 1 << 20) hint_write_back(file->fd, position, count * size);
+    off_t bytes = (off_t)(count * size);
+    if (bytes >= 1 << 20) sync_file_range(file->fd, (off_t)position, bytes, SYNC_FILE_RANGE_WRITE);
+#endif
 }
 
 void tensors_commit(TensorFile *file) {

@@ -16,7 +16,7 @@
 #include <unistd.h>
 
 #include "moe/base/random.h"
-#include "moe/base/system.h"
+#include "moe/base/threads.h"
 
 enum { TEXT_SIZE = 20000, HANG_SECONDS = 300, MOST_COMMANDS = 64 };
 
