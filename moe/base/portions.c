@@ -1,7 +1,5 @@
 #include "moe/base/portions.h"
 
-#include "moe/base/util.h"
-
 // 4 MB of floats repays a system call or a copy from a GPU, and still stays in the cache.
 enum { PORTION_ELEMENTS = 1 << 20 };
 

@@ -4,9 +4,7 @@
 //         move c.count elements, from c.offset on, through c.floats
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "moe/base/util.h"
 
 typedef struct {
     size_t offset, count, end;  // in elements

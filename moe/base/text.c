@@ -1,7 +1,5 @@
 #include "moe/base/text.h"
 
-#include <string.h>
-
 size_t utf8_length(const char *bytes, size_t size) {
     const unsigned char *b = (const unsigned char *)bytes;
     if (b[0] < 0x80) return 1;

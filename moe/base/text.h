@@ -1,10 +1,7 @@
 // UTF-8, and showing bytes that a model or a file chose, without handing them the terminal.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <stdio.h>
+#include "moe/base/util.h"
 
 // Part of a text that is stored elsewhere.
 typedef struct {

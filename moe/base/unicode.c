@@ -1,7 +1,6 @@
 #include "moe/base/unicode.h"
 
 #include "moe/base/unicode_tables.h"
-#include "moe/base/util.h"
 
 static int range_value(const uint32_t *ranges, size_t count, uint32_t code) {
     for (; count > 1; count -= count / 2) ranges += ranges[count / 2] >> 8 <= code ? count / 2 : 0;

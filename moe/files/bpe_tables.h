@@ -2,7 +2,6 @@
 #pragma once
 
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 #include "moe/files/bpe.h"
 
 #define SPACE_MARK "\xe2\x96\x81"  // ▁, which SentencePiece writes for a space

@@ -1,7 +1,6 @@
 #include "moe/files/data.h"
 
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 
 void data_append(Data *data, DataFile file) {
     data->files = with_room(data->files, &data->room, data->file_count + 1, sizeof(DataFile));

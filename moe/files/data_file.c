@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 
 // ----------------------------------------------------------------------------------------------------------
 // Formats

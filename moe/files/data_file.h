@@ -1,8 +1,6 @@
 // One data file, memory-mapped: text, or token ids in any of the usual shard formats.
 #pragma once
 
-#include <string.h>
-
 #include "moe/files/paths.h"
 #include "moe/files/tokenizer.h"
 

@@ -2,8 +2,6 @@
 
 #include <ctype.h>
 
-#include "moe/base/util.h"
-
 // A tokenizer of 260,000 tokens has under 2 million values, nested 6 deep.
 enum { MOST_VALUES = 10 * 1000 * 1000, MOST_DEPTH = 32 };
 

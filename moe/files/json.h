@@ -1,10 +1,6 @@
 // Reading JSON into a tree, and writing its strings.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdio.h>
-
 #include "moe/base/text.h"
 
 // A tree lies flat in one array: each value is followed by those inside it.

@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include "moe/base/random.h"
 #include "moe/base/set.h"
 
 // In letters. Of the held-out text's stretches, only one every STRIDE is kept, so a shared passage is sure to

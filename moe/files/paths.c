@@ -5,8 +5,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "moe/base/util.h"
-
 int open_regular(const char *path, const char *expected, size_t *size) {
     struct stat status;
     int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);  // without O_NONBLOCK, a named pipe would hang

@@ -1,8 +1,7 @@
 // Files' names, and lists of them.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "moe/base/util.h"
 
 const char *file_name(const char *path);                             // without its folder
 bool has_extension(const char *path, const char *extensions);        // one of "a|b", in either case

@@ -5,7 +5,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "moe/base/util.h"
 #include "moe/files/json.h"
 #include "moe/files/paths.h"
 

@@ -1,11 +1,8 @@
 // The safetensors format: eight bytes that give the header's length, a JSON header, then the tensors' bytes.
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-
 #include "moe/base/shape.h"
+#include "moe/base/util.h"
 
 #define UNFINISHED_SUFFIX ".unfinished"  // of a file's name while it is written
 

@@ -1,7 +1,5 @@
 #include "moe/files/tokenizer.h"
 
-#include "moe/base/text.h"
-#include "moe/base/util.h"
 #include "moe/files/json.h"
 
 Tokenizer tokenizer_of_bytes(void) {

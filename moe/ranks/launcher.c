@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 
 enum { DEFAULT_TIMEOUT = 120, FIRST_PORT = 20000, PORTS = 9000 };
 

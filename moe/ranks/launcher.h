@@ -1,8 +1,7 @@
 // What a launcher tells a process through its environment: its rank, and where the ranks are to meet.
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "moe/base/util.h"
 
 enum { MAX_RANKS = 512 };  // rank 0 holds a socket for each, within the usual limit of 1,024 open files
 

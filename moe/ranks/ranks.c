@@ -11,7 +11,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "moe/base/util.h"
 #include "moe/ranks/rendezvous.h"
 
 enum { BEATS = 10 };               // in one time-out

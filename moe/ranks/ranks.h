@@ -3,9 +3,7 @@
 // Every rank must make the same calls in the same order. In a run of one process they return at once.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "moe/base/util.h"
 
 typedef struct {
     int rank, count;

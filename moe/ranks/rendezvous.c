@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "moe/base/constants.h"
-#include "moe/base/util.h"
 
 #define GREETING_SECONDS 1.0  // that a caller gets to say who it is; a rank that was slower calls again
 #define RETRY_MICROSECONDS 20000
