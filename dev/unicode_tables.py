@@ -7,8 +7,8 @@ their own version of Unicode.
 """
 
 import textwrap
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
 
 from tokenizers import Regex, normalizers, pre_tokenizers
 
@@ -63,10 +63,11 @@ def as_pairs(decomposed: dict[str, str]) -> list[tuple[int, int, int]]:
     ]
 
 
-def ranges(values: dict[str, int]) -> list[str]:
-    edges = sorted({0, *(ord(c) + step for c in values for step in (0, 1))})
-    starts = [at for at in edges if at == 0 or values.get(chr(at), 0) != values.get(chr(at - 1), 0)]
-    return [f"0x{at:X}{values.get(chr(at), 0):02X}" for at in starts]
+def runs(values: dict[str, int]) -> Iterator[str]:
+    for value, run in groupby(CHARACTERS, values.get):
+        if value:
+            codes = [ord(c) for c in run]
+            yield f"{{0x{codes[0]:X},{len(codes)},{value}}}"
 
 
 def print_array(declaration: str, items: Iterable[str], comment: str) -> None:
@@ -77,12 +78,12 @@ def print_array(declaration: str, items: Iterable[str], comment: str) -> None:
 def main() -> None:
     print("// Written by dev/unicode_tables.py. Do not edit.\n// clang-format off")
     print("#pragma once\n\n#include <stdint.h>")
-    comment = "Each range's first character, then two hexadecimal digits: its class."
-    print_array("uint32_t class_ranges[]", ranges(classes()), comment)
+    comment = "Each run of characters in one class: the first, how many there are, and the class."
+    print_array("uint32_t class_runs[][3]", runs(classes()), comment)
 
     decomposed = decompositions()
-    comment = "Likewise, a combining mark's place in the canonical order, or 0 for other characters."
-    print_array("uint32_t mark_ranges[]", ranges(mark_ranks(decomposed)), comment)
+    comment = "Likewise, a combining mark's place in the canonical order."
+    print_array("uint32_t mark_runs[][3]", runs(mark_ranks(decomposed)), comment)
 
     for name, block in IDEOGRAPHS.items():
         comment = f"The ideograph that each CJK compatibility ideograph stands for, from U+{block[0]:X} on."

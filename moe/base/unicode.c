@@ -2,15 +2,19 @@
 
 #include "moe/base/unicode_tables.h"
 
-static int range_value(const uint32_t *ranges, size_t count, uint32_t code) {
-    for (; count > 1; count -= count / 2) ranges += ranges[count / 2] >> 8 <= code ? count / 2 : 0;
-    return *ranges & 0xFF;
+enum { CODES = 0x110000 };
+
+// Spreads runs out into a table with a byte for every character.
+static uint8_t *table_of(const uint32_t runs[][3], size_t count) {
+    uint8_t *table = allocate(CODES, 1);
+    for (size_t i = 0; i < count; i++) memset(table + runs[i][0], (int)runs[i][2], runs[i][1]);
+    return table;
 }
 
 int unicode_class(uint32_t code) {
-    if ((code | 32) - 'a' < 26) return LETTER;
-    enum { ASCII_RANGES = 16 };  // at most
-    return range_value(class_ranges, code < 0x80 ? ASCII_RANGES : COUNT_OF(class_ranges), code);
+    static const uint8_t *classes;
+    if (!classes) classes = table_of(class_runs, COUNT_OF(class_runs));
+    return classes[code];
 }
 
 // ----------------------------------------------------------------------------------------------------------
@@ -23,6 +27,8 @@ typedef struct {
     int rank;      // 0 unless it is a combining mark
     size_t place;  // keeps equal marks in their order
 } Part;
+
+static const uint8_t *mark_ranks;
 
 static int by_code(const void *code, const void *row) {
     return (int)*(const uint32_t *)code - (int)*(const uint32_t *)row;
@@ -51,8 +57,7 @@ static size_t decompose(uint32_t code, Part *parts, size_t count) {
         code = row[1];
     }
     for (reversed[found++] = code; found-- > 0; count++) {
-        int rank = range_value(mark_ranges, COUNT_OF(mark_ranges), reversed[found]);
-        parts[count] = (Part){reversed[found], rank, count};
+        parts[count] = (Part){reversed[found], mark_ranks[reversed[found]], count};
     }
     return count;
 }
@@ -90,6 +95,7 @@ static size_t write_composed(Part *parts, size_t count, char *out) {
 }
 
 size_t unicode_nfc(Slice text, char *out) {
+    if (!mark_ranks) mark_ranks = table_of(mark_runs, COUNT_OF(mark_runs));
     Part *parts = NULL;
     size_t size = 0, count = 0, room = 0;
     for (size_t at = 0; at < text.size;) {
