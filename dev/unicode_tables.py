@@ -6,7 +6,6 @@ their own version of Unicode.
     build/env/bin/python dev/unicode_tables.py > moe/base/unicode_tables.h
 """
 
-import textwrap
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 
@@ -16,6 +15,9 @@ CHARACTERS = "".join(map(chr, [*range(1, 0xD800), *range(0xE000, 0x110000)]))
 LETTER, NUMBER, SPACE, NUMERAL = 1, 2, 4, 8  # as in moe/base/unicode.h
 # CJK compatibility ideographs are half of all decompositions, and each stands for one other ideograph.
 IDEOGRAPHS = {"ideographs": range(0xF900, 0xFADA), "more_ideographs": range(0x2F800, 0x2FA1E)}
+# Latin, Greek, Cyrillic, symbols, kana and common ideographs, without the combining marks and the spaces.
+LEGIBLE = range(0x300), range(0x370, 0x530), range(0x1E00, 0x2000), range(0x2010, 0xA000)
+WIDTH = 106  # of a line, after its indent
 NFC, NFD = normalizers.NFC().normalize_str, normalizers.NFD().normalize_str
 
 
@@ -49,35 +51,54 @@ def mark_ranks(decomposed: dict[str, str]) -> dict[str, int]:
     return ranks
 
 
-def as_pairs(decomposed: dict[str, str]) -> list[tuple[int, int, int]]:
-    """A character, the one that holds all of its parts but the last, and that last part."""
+def spell(character: str) -> str:
+    """For a C string. It is escaped if it might not show, might be normalized, or runs from right to left."""
+    code = ord(character)
+    if NFC(character) == character and any(code in block for block in LEGIBLE):
+        return character
+    return f"\\u{code:04X}" if code < 0x10000 else f"\\U{code:08X}"
+
+
+def pairs(decomposed: dict[str, str], composes: bool) -> Iterator[str]:
+    """A character's two parts are its last, and the one that holds all the others. Some have only that."""
     whole = {parts: c for c, parts in decomposed.items()}
-
-    def join(parts: str) -> int:
-        return ord(NFC(parts) if len(NFC(parts)) == 1 else whole[parts])
-
-    return [
-        (ord(c), join(parts[:-1]), ord(parts[-1])) if parts[1:] else (ord(c), ord(parts), 0)
-        for c, parts in decomposed.items()
-        if not any(ord(c) in block for block in IDEOGRAPHS.values())
-    ]
+    by_last: dict[int, list[str]] = {}
+    for c, parts in decomposed.items():
+        if (NFC(c) == c) == composes and not any(ord(c) in block for block in IDEOGRAPHS.values()):
+            rest, last = (parts[:-1], ord(parts[-1])) if parts[1:] else (parts, 0)
+            first = NFC(rest) if len(NFC(rest)) == 1 else whole[rest]
+            by_last.setdefault(last, []).append(spell(first) + spell(c))
+    for last, spelt in sorted(by_last.items()):
+        yield from (f'{{0x{last:X}, U"{line}"}},' for line in wrap(spelt, WIDTH - 16))
 
 
 def runs(values: dict[str, int]) -> Iterator[str]:
     for value, run in groupby(CHARACTERS, values.get):
         if value:
             codes = [ord(c) for c in run]
-            yield f"{{0x{codes[0]:X},{len(codes)},{value}}}"
+            yield f"{{0x{codes[0]:X},{len(codes)},{value}}},"
+
+
+def wrap(items: Iterable[str], width: int, gap: str = " ") -> list[str]:
+    """Ideographs and kana are two columns wide."""
+    lines: list[str] = []
+    for item in items:
+        if lines and sum(1 + (c >= "\u3000") for c in lines[-1] + gap + item) <= width:
+            lines[-1] += gap + item
+        else:
+            lines.append(item)
+    return lines
 
 
 def print_array(declaration: str, items: Iterable[str], comment: str) -> None:
-    body = textwrap.fill(", ".join(items), 110, initial_indent="    ", subsequent_indent="    ")
-    print(f"\n// {comment}\nstatic const {declaration} = {{\n{body}\n}};")
+    body = "".join(f"    {line}\n" for line in wrap(items, WIDTH))
+    print(f"\n// {comment}\nstatic const {declaration} = {{\n{body}}};")
 
 
 def main() -> None:
     print("// Written by dev/unicode_tables.py. Do not edit.\n// clang-format off")
     print("#pragma once\n\n#include <stdint.h>")
+    print("\ntypedef struct {\n    uint32_t last;\n    const uint32_t *text;\n} Pairs;")
     comment = "Each run of characters in one class: the first, how many there are, and the class."
     print_array("uint32_t class_runs[][3]", runs(classes()), comment)
 
@@ -87,16 +108,13 @@ def main() -> None:
 
     for name, block in IDEOGRAPHS.items():
         comment = f"The ideograph that each CJK compatibility ideograph stands for, from U+{block[0]:X} on."
-        print_array(f"uint32_t {name}[]", (f"0x{ord(NFD(chr(c))):X}" for c in block), comment)
+        lines = wrap((spell(NFD(chr(c))) for c in block), WIDTH - 3, gap="")
+        print_array(f"uint32_t {name}[]", (f'U"{line}"' for line in lines), comment)
 
-    pairs = as_pairs(decomposed)
-    rows = (f"{{0x{c:X},0x{first:X},0x{last:X}}}" for c, first, last in pairs)
-    comment = "Any other character and its two parts. The first may decompose again, and the second may be 0."
-    print_array("uint32_t decompositions[][3]", rows, comment)
-
-    composed = [i for i, (c, _, last) in enumerate(pairs) if last and NFC(chr(c)) == chr(c)]
-    comment = "The rows of `decompositions` that NFC puts together again, in the order of their parts."
-    print_array("uint16_t compositions[]", map(str, sorted(composed, key=lambda i: pairs[i][1:])), comment)
+    comment = "A last part, such as a grave accent, then each first part and the character that the two make."
+    print_array("Pairs compositions[]", pairs(decomposed, composes=True), comment)
+    comment = "Likewise, the characters that NFC takes apart for good. With a last part of 0, there is none."
+    print_array("Pairs exclusions[]", pairs(decomposed, composes=False), comment)
 
 
 if __name__ == "__main__":

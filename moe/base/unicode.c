@@ -28,15 +28,37 @@ typedef struct {
     size_t place;  // keeps equal marks in their order
 } Part;
 
+typedef struct {
+    uint32_t first, last;     // its two parts, or 0. The first may have parts too
+    uint32_t child, sibling;  // a linked list of the characters that it can become the first part of
+} Character;
+
+static Character *characters;  // [CODES], of which few pages are ever touched
 static const uint8_t *mark_ranks;
 
-static int by_code(const void *code, const void *row) {
-    return (int)*(const uint32_t *)code - (int)*(const uint32_t *)row;
+static void add_pairs(const Pairs *rows, size_t count, bool composes) {
+    for (const Pairs *row = rows; row < rows + count; row++) {
+        for (const uint32_t *pair = row->text; *pair; pair += pair[2] ? 3 : 2) {
+            characters[pair[1]].first = pair[0];
+            characters[pair[1]].last = row->last;
+            if (!composes) continue;
+            characters[pair[1]].sibling = characters[pair[0]].child;
+            characters[pair[0]].child = pair[1];
+        }
+    }
 }
 
-static int by_parts(const void *key, const void *row) {
-    const uint32_t *a = key, *b = decompositions[*(const uint16_t *)row] + 1;
-    return a[0] != b[0] ? (int)a[0] - (int)b[0] : (int)a[1] - (int)b[1];
+static void add_ideographs(uint32_t code, const uint32_t *meant) {
+    for (; *meant; meant++, code++) characters[code].first = *meant == code ? 0 : *meant;
+}
+
+static void build_tables(void) {
+    mark_ranks = table_of(mark_runs, COUNT_OF(mark_runs));
+    characters = allocate(CODES, sizeof(Character));
+    add_pairs(compositions, COUNT_OF(compositions), true);
+    add_pairs(exclusions, COUNT_OF(exclusions), false);
+    add_ideographs(0xF900, ideographs);
+    add_ideographs(0x2F800, more_ideographs);
 }
 
 static int canonical_order(const void *left, const void *right) {
@@ -45,21 +67,15 @@ static int canonical_order(const void *left, const void *right) {
 }
 
 // Appends a character's parts, and returns the new count. A Hangul syllable would only come together again.
+// NOLINTNEXTLINE(misc-no-recursion): MOST_PARTS bounds it
 static size_t decompose(uint32_t code, Part *parts, size_t count) {
-    if (code - 0xF900 < COUNT_OF(ideographs)) code = ideographs[code - 0xF900];
-    if (code - 0x2F800 < COUNT_OF(more_ideographs)) code = more_ideographs[code - 0x2F800];
-    uint32_t reversed[MOST_PARTS];
-    int found = 0;
-    const uint32_t *row = NULL;
-    while (
-        (row = bsearch(&code, decompositions, COUNT_OF(decompositions), sizeof *decompositions, by_code))) {
-        if (row[2]) reversed[found++] = row[2];
-        code = row[1];
+    const Character *c = &characters[code];
+    if (!c->first) {
+        parts[count] = (Part){code, mark_ranks[code], count};
+        return count + 1;
     }
-    for (reversed[found++] = code; found-- > 0; count++) {
-        parts[count] = (Part){reversed[found], mark_ranks[reversed[found]], count};
-    }
-    return count;
+    count = decompose(c->first, parts, count);
+    return c->last ? decompose(c->last, parts, count) : count;
 }
 
 // The one character that these two make, or 0.
@@ -67,9 +83,9 @@ static uint32_t compose(uint32_t a, uint32_t b) {
     // Hangul: one of 19 consonants and one of 21 vowels make a syllable, which may take one of 27 endings.
     if (a - 0x1100 < 19 && b - 0x1161 < 21) return 0xAC00 + ((a - 0x1100) * 21 + b - 0x1161) * 28;
     if (a - 0xAC00 < 19 * 21 * 28 && (a - 0xAC00) % 28 == 0 && b - 0x11A8 < 27) return a + b - 0x11A7;
-    const uint16_t *row =
-        bsearch((uint32_t[]){a, b}, compositions, COUNT_OF(compositions), sizeof *compositions, by_parts);
-    return row ? decompositions[*row][0] : 0;
+    uint32_t whole = characters[a].child;
+    while (whole && characters[whole].last != b) whole = characters[whole].sibling;
+    return whole;
 }
 
 static size_t write_composed(Part *parts, size_t count, char *out) {
@@ -95,7 +111,7 @@ static size_t write_composed(Part *parts, size_t count, char *out) {
 }
 
 size_t unicode_nfc(Slice text, char *out) {
-    if (!mark_ranks) mark_ranks = table_of(mark_runs, COUNT_OF(mark_runs));
+    if (!characters) build_tables();
     Part *parts = NULL;
     size_t size = 0, count = 0, room = 0;
     for (size_t at = 0; at < text.size;) {
