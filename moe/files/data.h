@@ -28,6 +28,18 @@ Data data_open(const char *list);  // exactly these files, one a line
 void data_close(Data *data);
 void data_append(Data *data, DataFile file);
 
+typedef struct {  // a folder may also hold pictures, notes and stray binaries
+    int count;
+    char *example;  // to free
+} Skipped;
+
+// Each line of `list` is a file, a folder or a glob. A folder gives the files in and below it that are not
+// hidden, in order of name. Without `reads_ids`, a .bin or .npy there needs more than its extension to pass
+// for a shard.
+Data data_find(const char *list, bool reads_ids, Skipped *skipped);
+// Sets each file's `split` from its path alone, and returns whether any is for validation.
+bool split_by_name(DataFile *files, int count);
+
 // A stream of parts borrows their files, so they must stay open while it is read.
 void data_append_part(Data *data, const DataFile *file, size_t from, size_t to);
 Data data_borrow(const Data *data);  // all of each

@@ -1,4 +1,4 @@
-#include "moe/files/folders.h"
+// From what a user gave --data to its data files.
 
 #include <dirent.h>
 #include <glob.h>
@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "moe/base/set.h"
+#include "moe/files/data.h"
 
 #define LFS_POINTER "version https://git-lfs."
 

@@ -3,7 +3,7 @@
 #include <ctype.h>
 
 #include "moe/base/set.h"
-#include "moe/files/folders.h"
+#include "moe/files/data.h"
 
 // train.py and test.c are programs, not parts of a data set.
 #define SOURCE_CODE "c|cc|cpp|cu|cuh|h|hpp|go|ipynb|java|jl|js|lua|py|r|rb|rs|sh|toml|ts|yaml|yml"

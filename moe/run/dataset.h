@@ -1,7 +1,7 @@
 // Which tokens a command works on: what is trained on, and what is held out.
 #pragma once
 
-#include "moe/files/folders.h"
+#include "moe/files/data.h"
 #include "moe/run/data_record.h"
 #include "moe/run/mix.h"
 
