@@ -103,8 +103,7 @@ void report_agreement(Session *s, const Survey *survey) {
         paths[count++] = path;
     }
     Census ours = census_take(s, survey);
-    s->backend->destroy(s->model);
-    s->model = NULL;
+    session_unload(s);
 
     if (s->o.json) {
         printf("{\"tokens\": %zu, \"against\": [", survey->tokens);

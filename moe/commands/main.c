@@ -50,10 +50,9 @@ int moe_main(const Backend *backend, int argc, char **argv) {
     }
     ranks_join();
     Command command = s.o.command;
-    s.is_dry = command == DESCRIBE;
-    if (s.is_dry) s.o.command = TRAIN;
-    if (command != TRAIN) session_open(&s);  // train must first take its folder
-    if (command != TRAIN && !s.is_dry) session_load(&s);
+    if (command == DESCRIBE) s.o.command = TRAIN;  // it settles all that training would, and creates no model
+    if (command != TRAIN) session_open(&s);        // train must first take its folder
+    if (s.o.command != TRAIN) session_load(&s);
     commands[command](&s);
     if (fflush(stdout) != 0 || ferror(stdout)) fail("cannot write to standard output: %s", strerror(errno));
     session_close(&s);

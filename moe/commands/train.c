@@ -177,12 +177,11 @@ void train(Session *s) {
     if (o->resume && is_lead()) run.folder = run_reopen(o->resume);
     session_open(s);
     Tokens prompt = prompt_tokens(s);
-    double load_start = seconds_now();
     session_load(s);
     stop_catch_signals();
     if (is_lead() && o->resume) run_rewind(&run.folder, s->position.step);
     if (is_lead() && !o->resume) run.folder = run_create(o->out);
-    run.saver = saver_start(s, &run.folder, seconds_now() - load_start);
+    run.saver = saver_start(s, &run.folder);
     if (is_lead()) progress_start(s, run.folder.path);
     run.health = health_start(o);
 

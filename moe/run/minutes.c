@@ -1,15 +1,11 @@
-#include "moe/run/minutes.h"
+// --minutes: the clock chooses options before a run starts, and nothing after.
 
-#include <math.h>
-#include <stdlib.h>
-
+#include "moe/base/random.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
 #include "moe/core/family.h"
 #include "moe/core/option_table.h"
-#include "moe/run/memory.h"
-#include "moe/run/pace.h"
-#include "moe/run/windows.h"
+#include "moe/run/session.h"
 
 // Shares of the time. What AIM leaves is for the closing sample, the log, and the saves along the way.
 #define AIM 0.975
@@ -20,17 +16,89 @@
 #define FIRST_FLOPS 1e11  // a budget for which any machine can time the model at once
 #define LONGEST_TRIAL 30  // seconds
 #define SAVED_BYTES_A_SECOND 5e8
-enum { MOST_GLANCES = 3, MOST_VALIDATION_TOKENS = 1 << 20 };
+enum { MOST_GLANCES = 3, MOST_TRIAL_STEPS = 4096, MOST_VALIDATION_TOKENS = 1 << 20 };
+
+// ----------------------------------------------------------------------------------------------------------
+// How fast this machine trains a model, found by training it for a moment on random tokens
+
+// In seconds. Every rank gets the same, which is their mean.
+typedef struct {
+    double setup;       // to create the model and its first weights
+    double step;        // the median
+    double validation;  // of one micro-batch
+} Pace;
+
+// As in real text, the nth commonest token comes about 1 / n times as often as the first (Zipf's law).
+static int32_t random_token(const Options *o, uint64_t key) {
+    return (int32_t)powf((float)o->vocab_size, (float)uniform(key)) - 1;
+}
+
+static double time_step(Session *s, int step) {
+    const Options *o = &s->o;
+    for (int i = 0; i < o->batch * o->seq_len; i++) {
+        s->targets[i] = random_token(o, hash(hash(step, ranks.rank), i));
+        s->inputs[i] = s->targets[MAX(0, i - 1)];
+    }
+    Batch batch = {s->inputs,  s->targets,       o->batch,
+                   o->seq_len, .training = true, .shares = s->position.shares};
+    double start = seconds_now();
+    for (; batch.micro < o->grad_accum; batch.micro++) {
+        threads_keep_pace();
+        s->backend->forward(s->model, &batch);
+        s->backend->backward(s->model);
+    }
+    s->backend->update(s->model, step, fmin(o->lr, 1e-3));  // a rate at which nothing diverges
+    s->backend->report(s->model, &s->report);
+    return seconds_now() - start;
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+// The first step is slow, as it touches every page, and counts only if there is no time for another. On a GPU
+// it is far slower, as it loads the kernels, and the second captures the graphs.
+static double median_step(Session *s, double seconds, bool is_gpu) {
+    double times[MOST_TRIAL_STEPS], first = time_step(s, 1), sum = 0;
+    if (!is_gpu && first > 2 * seconds) return first;
+    if (is_gpu) time_step(s, 2);
+    int count = 0;
+    for (; count < MOST_TRIAL_STEPS && (count == 0 || !ranks_any(sum >= seconds)); count++) {
+        sum += times[count] = time_step(s, 3 + count);
+    }
+    qsort(times, count, sizeof(double), ascending);
+    return (times[(count - 1) / 2] + times[count / 2]) / 2;
+}
+
+// Takes steps for about this share of --minutes. The options are resolved, and the model must fit in memory.
+static Pace measure_pace(const Backend *backend, Options o, bool is_gpu, double share) {
+    Session trial = {backend, o, .params = params_list(&o)};
+    trial.o.profile = false;
+    int threads = omp_get_max_threads();
+    double start = seconds_now();
+    session_load(&trial);
+    double times[3] = {seconds_now() - start};
+    times[1] = median_step(&trial, fmin(share * 60 * o.minutes, LONGEST_TRIAL), is_gpu);
+    if (is_gpu) session_infer(&trial, o.batch, o.seq_len);  // its kernels too must load
+    start = seconds_now();
+    session_infer(&trial, o.batch, o.seq_len);
+    times[2] = seconds_now() - start;
+    omp_set_num_threads(threads);
+    session_unload(&trial);
+    free(trial.position.shares);
+    free(trial.params.list);
+    ranks_sum(times, 3);
+    return (Pace){times[0] / ranks.count, times[1] / ranks.count, times[2] / ranks.count};
+}
+
+// ----------------------------------------------------------------------------------------------------------
+// The choices
 
 // By the lead's clock, so that all the ranks choose alike.
 static double seconds_left(const Options *o, double start) {
     double seconds = AIM * 60 * o->minutes - (seconds_now() - start);
     ranks_broadcast(&seconds, sizeof seconds);
     return fmax(seconds, 1e-3);
-}
-
-static double trial_seconds(const Options *o, double share) {
-    return fmin(share * 60 * o->minutes, LONGEST_TRIAL);
 }
 
 static double tokens_per_step(const Options *o) {
@@ -50,14 +118,17 @@ static double flops_per_second(const Backend *backend, Options model, bool is_gp
     int threads = omp_get_max_threads();
     threads_fit_work(model.threads, layer_flops(&model));
     fit_to_memory(backend, &model);
-    Pace pace = pace_measure(backend, &model, is_gpu, trial_seconds(&model, GLANCE));
+    Pace pace = measure_pace(backend, model, is_gpu, GLANCE);
     omp_set_num_threads(threads);
     return flops_per_token(&model) * tokens_per_step(&model) / pace.step;
 }
 
 // The model depends on the machine's speed, and that depends on the model: a toy leaves a GPU nearly idle. So
 // we time a small one, choose by its speed, and time that choice in turn.
-void minutes_choose_model(const Backend *backend, Options *o, const Dataset *d, double start) {
+void minutes_choose_model(Session *s, double start) {
+    const Backend *backend = s->backend;
+    const Dataset *d = &s->data;
+    Options *o = &s->o;
     Budget budget = {FIRST_FLOPS,    (double)d->stream.count, (double)d->val_stream.count,  d->learns_bpe,
                      .is_gpu = true, .ranks = ranks.count,    .has_int8 = backend->has_int8};
     ranks_broadcast(&budget, sizeof budget);  // ranks that were given other data are refused later
@@ -99,11 +170,13 @@ static void print_choices(const Options *o) {
     fputs("\n        With those options in place of --minutes, the run repeats exactly\n", stderr);
 }
 
-double minutes_choose_steps(const Backend *backend, Options *o, const Dataset *d, bool is_gpu, double start) {
-    Pace pace = pace_measure(backend, o, is_gpu, trial_seconds(o, TRIAL));
-    Params params = params_list(o);
-    free(params.list);
-    double saving = o->save * 16.0 * (double)params.total / SAVED_BYTES_A_SECOND;  // the first and the last
+void minutes_choose_steps(Session *s, double start) {
+    const Dataset *d = &s->data;
+    Options *o = &s->o;
+    Pace pace = measure_pace(s->backend, *o, s->device.is_gpu, TRIAL);
+    s->step_seconds = pace.step;
+    double saving =
+        o->save * 16.0 * (double)s->params.total / SAVED_BYTES_A_SECOND;  // the first and the last
     double seconds = seconds_left(o, start) - pace.setup - saving;
     double most_steps = ceil(MOST_PASSES * (double)d->train.count / tokens_per_step(o));
     if (minutes_choose_the_model(o))
@@ -115,11 +188,10 @@ double minutes_choose_steps(const Backend *backend, Options *o, const Dataset *d
     if (option_source(o, "batch") == FROM_CLOCK && o->grad_accum > 1)
         option_choose(o, "grad-accum", o->grad_accum);
 
-    if (!is_lead()) return pace.step;
+    if (!is_lead()) return;
     print_choices(o);
-    if (is_given(o, "steps")) return pace.step;
+    if (is_given(o, "steps")) return;
     if (most_steps < 0.9 * steps)
         note("the run ends early, after %d passes over the text. More text would help", MOST_PASSES);
     if (steps < 1) note("--minutes is too short for even one step, so the run will take longer");
-    return pace.step;
 }

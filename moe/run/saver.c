@@ -171,7 +171,7 @@ void saver_warn(const Saver *saver) {
     fputc('\n', stderr);
 }
 
-Saver saver_start(Session *s, RunFolder *run, double load_seconds) {
+Saver saver_start(Session *s, RunFolder *run) {
     Saver saver = {.run = run, .enabled = s->o.save, .in_place = {0, INFINITY}, .best = {0, INFINITY}};
     if (!saver.enabled) return saver;
     if (is_lead() && s->position.step < s->o.steps) {
@@ -186,7 +186,7 @@ Saver saver_start(Session *s, RunFolder *run, double load_seconds) {
         saver_commit(&saver);
     }
     // A first guess: step 0 has no moments, which are two thirds of a checkpoint, and reading beats writing.
-    saver.last_cost = 3 * (s->o.resume ? load_seconds : saver.last_cost);
+    saver.last_cost = 3 * (s->o.resume ? s->load_seconds : saver.last_cost);
     saver.last_end = seconds_now();
     bool can_overfit = s->o.steps * passes_per_step(&s->data, &s->o) > 1;
     saver.keeps_best = can_overfit || checkpoint_bytes(s, WEIGHTS_ONLY) < QUICK_BYTES;

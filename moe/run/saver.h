@@ -30,7 +30,7 @@ typedef struct {
 } Saver;
 
 // Checks that the disk has room. A new run saves step 0, so that it can be resumed however soon it is killed.
-Saver saver_start(Session *s, RunFolder *run, double load_seconds);
+Saver saver_start(Session *s, RunFolder *run);
 // The seconds between saves that each cost this many, without --save-every. They take 0.5% of the time, or up
 // to 2% where that would put over ten minutes of work at risk.
 double saver_interval(double cost);

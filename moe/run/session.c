@@ -6,8 +6,6 @@
 #include "moe/core/initialize.h"
 #include "moe/core/option_table.h"
 #include "moe/run/checkpoint.h"
-#include "moe/run/memory.h"
-#include "moe/run/minutes.h"
 
 // Outside training, a batch has about this many tokens. With fewer, each expert's weights are fetched for a
 // handful of rows. More only take memory.
@@ -105,7 +103,7 @@ void session_open(Session *s) {
     if (o->data) dataset_open(&s->data, o, &s->tokenizer, &s->position.data);
     if (minutes_choose_the_model(o)) {
         compare_options_with_other_ranks(s);
-        minutes_choose_model(s->backend, o, &s->data, start);
+        minutes_choose_model(s, start);
         options_resolve(o, NULL);
     }
     if (o->command == TRAIN) options_note_idle(o);
@@ -128,27 +126,38 @@ void session_open(Session *s) {
     s->params = params_list(o);
     if (o->command != SAMPLE) threads_fit_work(o->threads, layer_flops(o));  // which has a rule of its own
     s->device = fit_to_memory(s->backend, o);
-    if (o->minutes > 0)
-        s->step_seconds = minutes_choose_steps(s->backend, o, &s->data, s->device.is_gpu, start);
-    if (s->is_dry) return;
+    if (o->minutes > 0) minutes_choose_steps(s, start);
+}
+
+void session_load(Session *s) {
+    const Options *o = &s->o;
+    bool training = takes_gradients(o);
     if (training && o->aux_scope == PER_STEP && !s->position.shares) s->position.shares = even_shares(o);
     s->model = s->backend->create(o, training);
     threads_start_pace(o->threads);
     s->report.layers = allocate(o->layers, sizeof(RouterReport));
     s->inputs = allocate((size_t)o->batch * o->seq_len, sizeof(int32_t));
     s->targets = allocate((size_t)o->batch * o->seq_len, sizeof(int32_t));
-}
-
-void session_load(Session *s) {
+    double start = seconds_now();
     for (int i = 0; i < s->params.count; i++) {
-        if (s->checkpoint.path && checkpoint_load(s, i)) continue;
-        model_initialize(s->backend, s->model, &s->params, i, &s->o);
+        if (!s->checkpoint.path || !checkpoint_load(s, i))
+            model_initialize(s->backend, s->model, &s->params, i, o);
     }
     tensors_close(&s->checkpoint);
+    s->load_seconds = seconds_now() - start;
+}
+
+void session_unload(Session *s) {
+    if (!s->model) return;
+    s->backend->destroy(s->model);
+    s->model = NULL;
+    free(s->report.layers);
+    free(s->inputs);
+    free(s->targets);
 }
 
 void session_close(Session *s) {
-    if (s->model) s->backend->destroy(s->model);
+    session_unload(s);
     tensors_close(&s->checkpoint);
     dataset_close(&s->data);
     tokenizer_free(&s->tokenizer);
@@ -156,9 +165,6 @@ void session_close(Session *s) {
     data_record_free(&s->position.data);
     free(s->position.shares);
     free(s->params.list);
-    free(s->report.layers);
-    free(s->inputs);
-    free(s->targets);
 }
 
 void session_fill_row(Session *s, int row, int length, Range range, size_t position) {
