@@ -8,24 +8,6 @@
 #include "moe/core/option_table.h"
 #include "moe/files/json.h"
 
-typedef struct {
-    double agreement;
-    double chance;  // what it would be if each model's picks were shuffled among the tokens
-} Match;
-
-// The picks that both made, over the mean of their counts, which differ with top-k or under expert choice.
-static Match match_layer(const LayerCensus *a, const LayerCensus *b, size_t tokens, size_t E) {
-    double shared = 0, expected = 0, mean_picks = 0;
-    for (size_t i = 0; i < ceil_div(tokens * E, 8); i++)
-        shared += __builtin_popcount(a->picked[i] & b->picked[i]);
-    for (size_t e = 0; e < E; e++) {
-        double a_load = a->together[e * E + e], b_load = b->together[e * E + e];
-        mean_picks += (a_load + b_load) / 2;
-        expected += a_load * b_load / (double)tokens;
-    }
-    return mean_picks > 0 ? (Match){shared / mean_picks, expected / mean_picks} : (Match){1, 1};
-}
-
 // The command line's options for another checkpoint. It reads the first one's data, in the same windows.
 static Options options_for(const char *path, const Options *first) {
     Options o = options_defaults();
@@ -60,66 +42,68 @@ static void require_comparable(const char *path, const Session *s) {
     session_close(&other);
 }
 
-// Runs another checkpoint, and fills in a match for each layer. Returns its step.
-static long compare(const char *path, const Session *s, const Survey *survey, const Census *ours,
-                    Match *matches) {
+// Agreement is the picks that both made, over the mean of their counts, which differ with top-k or under
+// expert choice. Chance is what it would be if each model's picks were shuffled among the tokens.
+static void print_layer(const Census *a, const Census *b, int l, bool json) {
+    double shared = 0, expected = 0, mean_picks = 0;
+    size_t row = ceil_div(a->experts, 8);
+    for (size_t t = 0; t < a->tokens; t++) {
+        size_t first = (t * a->layers + l) * row;
+        for (size_t i = first; i < first + row; i++)
+            shared += __builtin_popcount(a->picked[i] & b->picked[i]);
+    }
+    for (int e = 0; e < a->experts; e++) {
+        double a_load = census_together(a, l, e)[e], b_load = census_together(b, l, e)[e];
+        mean_picks += (a_load + b_load) / 2;
+        expected += a_load * b_load / (double)a->tokens;
+    }
+    double agreement = mean_picks > 0 ? shared / mean_picks : 1,
+           chance = mean_picks > 0 ? expected / mean_picks : 1;
+    if (json) {
+        printf("%s{\"layer\": %d, \"agreement\": %.6g, \"chance\": %.6g}", l ? ", " : "", a->first_layer + l,
+               agreement, chance);
+    } else {
+        printf("%5d  %5.1f%%  %8.1f%%\n", a->first_layer + l, 100 * agreement, 100 * chance);
+    }
+}
+
+static void compare(const char *path, const Session *s, const Census *ours) {
     Session other = {.backend = s->backend, .o = options_for(path, &s->o)};
     session_open(&other);
-    long step = checkpoint_step(&other.checkpoint);
+    int step = checkpoint_step(&other.checkpoint);
     session_load(&other);
-    Census theirs = census_take(&other, survey);
-    for (int l = 0; l < survey->layers; l++)
-        matches[l] = match_layer(&ours->layers[l], &theirs.layers[l], survey->tokens, s->o.experts);
+    Census theirs = census_start(&other.o, ours->data);
+    census_take(&theirs, &other, true);
+    if (s->o.json) {
+        fputs("{\"checkpoint\": ", stdout);
+        json_write_escaped(stdout, path);
+        printf(", \"step\": %d, \"layers\": [", step);
+    } else {
+        print_escaped(stdout, "\n%s, at step %d\nlayer   agree  by chance\n", path, step);
+    }
+    for (int l = 0; l < ours->layers; l++) print_layer(ours, &theirs, l, s->o.json);
+    if (s->o.json) fputs("]}", stdout);
     census_free(&theirs);
     session_close(&other);
-    return step;
 }
 
-static void print_table(const char *path, long step, const Match *matches, const Survey *survey) {
-    print_escaped(stdout, "\n%s, at step %ld\nlayer   agree  by chance\n", path, step);
-    for (int l = 0; l < survey->layers; l++) {
-        printf("%5d  %5.1f%%  %8.1f%%\n", survey->first_layer + l, 100 * matches[l].agreement,
-               100 * matches[l].chance);
-    }
-}
-
-static void print_json(const char *path, long step, const Match *matches, const Survey *survey) {
-    fputs("{\"checkpoint\": ", stdout);
-    json_write_escaped(stdout, path);
-    printf(", \"step\": %ld, \"layers\": [", step);
-    for (int l = 0; l < survey->layers; l++) {
-        printf("%s{\"layer\": %d, \"agreement\": %.6g, \"chance\": %.6g}", l ? ", " : "",
-               survey->first_layer + l, matches[l].agreement, matches[l].chance);
-    }
-    fputs("]}", stdout);
-}
-
-void report_agreement(Session *s, const Survey *survey) {
-    char *list = format("%s", s->o.against), *rest = NULL;
-    const char **paths = allocate(strlen(list), sizeof(char *));
-    int count = 0;
-    for (char *path = strtok_r(list, "\n", &rest); path; path = strtok_r(NULL, "\n", &rest)) {
-        require_comparable(path, s);
-        paths[count++] = path;
-    }
-    Census ours = census_take(s, survey);
+void report_agreement(Session *s, Census *ours) {
+    int count = count_items(s->o.against, '\n');
+    char **paths = allocate(count, sizeof(char *)), *rest = format("%s", s->o.against);
+    for (int i = 0; i < count; i++) require_comparable(paths[i] = strsep(&rest, "\n"), s);
+    census_take(ours, s, true);
     session_unload(s);
-
     if (s->o.json) {
-        printf("{\"tokens\": %zu, \"against\": [", survey->tokens);
+        printf("{\"tokens\": %zu, \"against\": [", ours->tokens);
     } else {
         print_escaped(stdout, "The share of picks that agree with those of %s, over %zu tokens\n",
-                      s->o.checkpoint, survey->tokens);
+                      s->o.checkpoint, ours->tokens);
     }
-    Match *matches = allocate(survey->layers, sizeof(Match));
     for (int i = 0; i < count; i++) {
-        long step = compare(paths[i], s, survey, &ours, matches);
         if (s->o.json && i > 0) fputs(", ", stdout);
-        (s->o.json ? print_json : print_table)(paths[i], step, matches, survey);
+        compare(paths[i], s, ours);
     }
     if (s->o.json) puts("]}");
-    free(matches);
-    census_free(&ours);
-    free((void *)paths);
-    free(list);
+    free(paths[0]);  // which holds them all
+    free(paths);
 }

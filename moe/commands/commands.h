@@ -13,7 +13,7 @@ void dump(Session *s);
 void inspect(Session *s);
 void describe(Session *s);
 
-void report_agreement(Session *s, const Survey *survey);  // inspect --against. It destroys the model
+void report_agreement(Session *s, Census *ours);  // inspect --against. It destroys the model
 
 // The parts of them that train uses too
 Score validation_score(Session *s);

@@ -9,13 +9,6 @@
 
 enum { NO_EXPERT = -1 };
 
-typedef struct {
-    Session *s;
-    Survey survey;
-    Census census;
-    bool color;
-} Inspection;
-
 // A token as `sample` would print it, to free.
 static char *token_name(const Tokenizer *tokenizer, int32_t id) {
     char *text = NULL;
@@ -32,10 +25,10 @@ static char *token_name(const Tokenizer *tokenizer, int32_t id) {
 // The text, in the middle one of the layers
 
 // Starts an expert's colour, as dark text on a pale ground. Without colour it prints the expert's number.
-static void mark_expert(const Inspection *in, int expert) {
+static void mark_expert(int expert, bool color) {
     static const int grounds[] = {217, 157, 153, 229, 183, 159, 223, 252,
                                   210, 114, 111, 220, 176, 80,  215, 144};
-    if (!in->color) {
+    if (!color) {
         printf(expert == NO_EXPERT ? "[-]" : "[%d]", expert);
     } else if (expert == NO_EXPERT) {
         fputs("\033[0m", stdout);
@@ -55,10 +48,7 @@ static bool ends_line(const Tokenizer *t, int32_t id) {
     return id < t->count && memchr(token_text(t, id).at, '\n', token_text(t, id).size);
 }
 
-static void show_text(const Inspection *in, int f) {
-    Session *s = in->s;
-    const DataFile *file = &in->survey.data->files[f];
-    int layer = in->survey.first_layer + in->survey.layers / 2;
+static void show_text(Session *s, const DataFile *file, int layer, bool color) {
     float *gates = allocate((size_t)s->o.seq_len * s->o.experts, sizeof(float));
     TokenPrinter printer = {.tokenizer = &s->tokenizer, .out = stdout};
     size_t shown = MIN(file->count, (size_t)s->o.length);
@@ -66,21 +56,21 @@ static void show_text(const Inspection *in, int f) {
     print_escaped(stdout, "%s: the first %zu tokens, by the expert with the largest gate in layer %d\n\n",
                   file->path, shown, layer);
     for (size_t done = 0; done < shown; done += s->o.seq_len) {
-        Window window = {f, (int)MIN((size_t)s->o.seq_len, shown - done), file->first + done};
-        route_window(s, in->survey.data, window);
-        read_routing(s, ACT_GATES, layer, window, gates);
-        for (int t = 0; t < window.length; t++) {
-            int expert = first_expert(gates + (size_t)t * s->o.experts, s->o.experts);
-            if (in->color && ends_line(&s->tokenizer, s->inputs[t])) {
+        size_t length = MIN((size_t)s->o.seq_len, shown - done);
+        data_read(&s->data.stream, file->first + done, length, s->inputs);
+        session_infer(s, 1, (int)length);
+        s->backend->read(s->model, (TensorId){ACT_GATES, layer}, 0, length * s->o.experts, gates);
+        for (size_t t = 0; t < length; t++) {
+            int expert = first_expert(gates + t * s->o.experts, s->o.experts);
+            if (color && ends_line(&s->tokenizer, s->inputs[t]))
                 expert = NO_EXPERT;  // or it fills the next line
-            }
-            if (expert != marked) mark_expert(in, expert);
+            if (expert != marked) mark_expert(expert, color);
             marked = expert;
             print_token(&printer, s->inputs[t]);
         }
     }
     finish_tokens(&printer);
-    if (in->color) mark_expert(in, NO_EXPERT);
+    if (color) mark_expert(NO_EXPERT, color);
     fputs("\n\n", stdout);
     free(gates);
 }
@@ -88,21 +78,20 @@ static void show_text(const Inspection *in, int f) {
 // ----------------------------------------------------------------------------------------------------------
 // The tables
 
-static void print_typical(const Inspection *in, const LayerCensus *layer, int expert) {
+static void print_typical(const Session *s, const Census *c, int l, int expert) {
     int32_t ids[TYPICAL_TOKENS];
-    int count = census_typical(&in->census, layer, expert, ids);
+    int count = census_typical(c, l, expert, ids);
     for (int i = 0; i < count; i++) {
-        char *name = token_name(&in->s->tokenizer, ids[i]);
+        char *name = token_name(&s->tokenizer, ids[i]);
         fputs(" '", stdout);
-        for (const char *c = name; *c; c++) printf(*c == '\n' ? "\\n" : *c == '\t' ? "\\t" : "%c", *c);
+        for (const char *p = name; *p; p++) printf(*p == '\n' ? "\\n" : *p == '\t' ? "\\t" : "%c", *p);
         putchar('\'');
         free(name);
     }
 }
 
 // The expert that most often fires with this one, and on what share of this one's tokens.
-static void print_partner(const LayerCensus *layer, int expert, int experts) {
-    const uint32_t *together = layer->together + (size_t)expert * experts;
+static void print_partner(const uint32_t *together, int expert, int experts) {
     int best = expert == 0 ? 1 : 0;
     for (int e = 0; e < experts; e++) best = e != expert && together[e] > together[best] ? e : best;
     if (together[best] > 0) {
@@ -112,31 +101,30 @@ static void print_partner(const LayerCensus *layer, int expert, int experts) {
     }
 }
 
-static void print_layer(const Inspection *in, int l, int columns) {
-    const Options *o = &in->s->o;
-    const LayerCensus *layer = &in->census.layers[l];
-    printf("\nLayer %d\nexpert    load", in->survey.first_layer + l);
+static void print_layer(const Session *s, const Census *c, int l, int columns, bool color) {
+    const Options *o = &s->o;
+    printf("\nLayer %d\nexpert    load", c->first_layer + l);
     for (int f = 0; f < columns; f++) printf("  file %-2d", f + 1);
     puts(o->top_k > 1 ? "  fires with   typical tokens" : "   typical tokens");
     for (int e = 0; e < o->experts; e++) {
-        if (in->color) mark_expert(in, e);
+        if (color) mark_expert(e, color);
         printf("%6d", e);
-        if (in->color) mark_expert(in, NO_EXPERT);
-        printf("  %5.1f%%", 100 * census_share(&in->census, layer, e, ALL_FILES));
-        for (int f = 0; f < columns; f++) printf("  %5.1f%% ", 100 * census_share(&in->census, layer, e, f));
-        if (o->top_k > 1) print_partner(layer, e, o->experts);
+        if (color) mark_expert(NO_EXPERT, color);
+        printf("  %5.1f%%", 100 * census_share(c, l, e, ALL_FILES));
+        for (int f = 0; f < columns; f++) printf("  %5.1f%% ", 100 * census_share(c, l, e, f));
+        if (o->top_k > 1) print_partner(census_together(c, l, e), e, o->experts);
         fputs("  ", stdout);
-        print_typical(in, layer, e);
+        print_typical(s, c, l, e);
         putchar('\n');
     }
 }
 
-static void print_tables(const Inspection *in) {
-    const Data *data = in->survey.data;
+static void print_tables(const Session *s, const Census *c, bool color) {
+    const Data *data = c->data;
     int columns = data->file_count > 1 ? data->file_count : 0;
-    printf("Each expert's share of the picks, over %zu tokens\n", in->survey.tokens);
+    printf("Each expert's share of the picks, over %zu tokens\n", c->tokens);
     for (int f = 0; f < columns; f++) print_escaped(stdout, "  file %d is %s\n", f + 1, data->files[f].path);
-    for (int l = 0; l < in->survey.layers; l++) print_layer(in, l, columns);
+    for (int l = 0; l < c->layers; l++) print_layer(s, c, l, columns, color);
 }
 
 // ----------------------------------------------------------------------------------------------------------
@@ -146,21 +134,18 @@ static const char *comma(int index) {
     return index > 0 ? ", " : "";
 }
 
-static void print_expert_json(const Inspection *in, const LayerCensus *layer, int expert) {
-    const Census *census = &in->census;
-    printf("{\"share\": %.6g, \"by_file\": [", census_share(census, layer, expert, ALL_FILES));
-    for (int f = 0; f < in->survey.data->file_count; f++) {
-        printf("%s%.6g", comma(f), census_share(census, layer, expert, f));
+static void print_expert_json(const Session *s, const Census *c, int l, int expert) {
+    printf("{\"share\": %.6g, \"by_file\": [", census_share(c, l, expert, ALL_FILES));
+    for (int f = 0; f < c->data->file_count; f++) {
+        printf("%s%.6g", comma(f), census_share(c, l, expert, f));
     }
     fputs("], \"together\": [", stdout);
-    for (int e = 0; e < census->experts; e++) {
-        printf("%s%u", comma(e), layer->together[expert * census->experts + e]);
-    }
+    for (int e = 0; e < c->experts; e++) printf("%s%u", comma(e), census_together(c, l, expert)[e]);
     fputs("], \"typical\": [", stdout);
     int32_t ids[TYPICAL_TOKENS];
-    int count = census_typical(census, layer, expert, ids);
+    int count = census_typical(c, l, expert, ids);
     for (int i = 0; i < count; i++) {
-        char *name = token_name(&in->s->tokenizer, ids[i]);
+        char *name = token_name(&s->tokenizer, ids[i]);
         printf("%s{\"id\": %d, \"text\": ", comma(i), ids[i]);
         json_write_string(stdout, name);
         putchar('}');
@@ -169,23 +154,19 @@ static void print_expert_json(const Inspection *in, const LayerCensus *layer, in
     fputs("]}", stdout);
 }
 
-static void print_json(const Inspection *in) {
-    const Survey *survey = &in->survey;
-    const Window *window = survey->windows, *end = window + survey->window_count;
-    printf("{\"tokens\": %zu, \"files\": [", survey->tokens);
-    for (int f = 0; f < survey->data->file_count; f++) {
-        size_t tokens = 0;
-        for (; window < end && window->file == f; window++) tokens += window->length;
+static void print_json(const Session *s, const Census *c) {
+    printf("{\"tokens\": %zu, \"files\": [", c->tokens);
+    for (int f = 0; f < c->data->file_count; f++) {
         printf("%s{\"path\": ", comma(f));
-        json_write_escaped(stdout, survey->data->files[f].path);
-        printf(", \"tokens\": %zu}", tokens);
+        json_write_escaped(stdout, c->data->files[f].path);
+        printf(", \"tokens\": %zu}", c->file_tokens[f]);
     }
     fputs("], \"layers\": [", stdout);
-    for (int l = 0; l < survey->layers; l++) {
-        printf("%s{\"layer\": %d, \"experts\": [", comma(l), survey->first_layer + l);
-        for (int e = 0; e < in->census.experts; e++) {
+    for (int l = 0; l < c->layers; l++) {
+        printf("%s{\"layer\": %d, \"experts\": [", comma(l), c->first_layer + l);
+        for (int e = 0; e < c->experts; e++) {
             fputs(comma(e), stdout);
-            print_expert_json(in, &in->census.layers[l], e);
+            print_expert_json(s, c, l, e);
         }
         fputs("]}", stdout);
     }
@@ -193,15 +174,19 @@ static void print_json(const Inspection *in) {
 }
 
 void inspect(Session *s) {
-    Inspection in = {.s = s, .survey = survey_plan(s), .color = isatty(STDOUT_FILENO) && !getenv("NO_COLOR")};
+    const Data *data = &s->data.stream;
+    Census c = census_start(&s->o, data);
+    bool color = isatty(STDOUT_FILENO) && !getenv("NO_COLOR");
     if (s->o.against) {
-        report_agreement(s, &in.survey);
+        report_agreement(s, &c);
+    } else if (s->o.json) {
+        census_take(&c, s, false);
+        print_json(s, &c);
     } else {
-        for (int f = 0; f < in.survey.data->file_count && s->o.length > 0 && !s->o.json; f++)
-            show_text(&in, f);
-        in.census = census_take(s, &in.survey);
-        (s->o.json ? print_json : print_tables)(&in);
-        census_free(&in.census);
+        for (int f = 0; f < data->file_count && s->o.length > 0; f++)
+            show_text(s, &data->files[f], c.first_layer + c.layers / 2, color);
+        census_take(&c, s, false);
+        print_tables(s, &c, color);
     }
-    free(in.survey.windows);
+    census_free(&c);
 }

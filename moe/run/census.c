@@ -2,112 +2,74 @@
 
 #include "moe/base/util.h"
 
-Survey survey_plan(const Session *s) {
-    const Options *o = &s->o;
+Census census_start(const Options *o, const Data *data) {
     int first = first_moe_layer(o);
     if (first == o->layers) fail("%s: is a dense model, with no router to inspect", o->checkpoint);
-    Survey survey = {.data = &s->data.stream,
-                     .first_layer = first,
-                     .layers = o->layers - first,
-                     .keeps_picks = o->against};
-    if (is_given(o, "layer")) {
-        if (o->layer < first) {
-            usage_error("--layer %d is dense: the routers are in layers %d to %d", o->layer, first,
-                        o->layers - 1);
-        }
-        survey.first_layer = o->layer;
-        survey.layers = 1;
+    if (!is_given(o, "layer")) return (Census){data, first, o->layers - first, .experts = o->experts};
+    if (o->layer < first) {
+        usage_error("--layer %d is dense: the routers are in layers %d to %d", o->layer, first,
+                    o->layers - 1);
     }
-    size_t T = o->seq_len;
-    for (int f = 0; f < survey.data->file_count; f++) {
-        const DataFile *file = &survey.data->files[f];
-        size_t windows = ceil_div(file->count, T), counted = MIN(windows, ceil_div(TOKENS_COUNTED, T));
-        if (counted == 0) continue;
-        survey.windows = reallocate(survey.windows, survey.window_count + counted, sizeof(Window));
-        for (size_t w = 0; w < counted; w++) {
-            size_t position = spread(w, counted, windows) * T, length = MIN(T, file->count - position);
-            survey.windows[survey.window_count++] = (Window){f, (int)length, file->first + position};
-            survey.tokens += length;
-        }
-    }
-    return survey;
+    return (Census){data, o->layer, 1, .experts = o->experts};
 }
 
-void route_window(Session *s, const Data *data, Window window) {
-    data_read(data, window.position, window.length, s->inputs);
-    session_infer(s, 1, window.length);
-}
-
-void read_routing(const Session *s, TensorKind kind, int layer, Window window, float *values) {
-    s->backend->read(s->model, (TensorId){kind, layer}, 0, (size_t)window.length * s->o.experts, values);
-}
-
-// Lists the survey's distinct tokens in the census. Returns each id's place in that list, to free.
-static int32_t *list_tokens(Census *census, Session *s, const Survey *survey) {
-    int32_t *places = allocate(s->o.vocab_size, sizeof(int32_t));
-    for (const Window *w = survey->windows; w < survey->windows + survey->window_count; w++) {
-        data_read(survey->data, w->position, w->length, s->inputs);
-        for (int t = 0; t < w->length; t++) places[s->inputs[t]] = 1;
-    }
-    census->ids = allocate(s->o.vocab_size, sizeof(int32_t));
-    for (int32_t id = 0; id < s->o.vocab_size; id++) {
-        if (!places[id]) continue;
-        places[id] = census->id_count;
-        census->ids[census->id_count++] = id;
-    }
-    return places;
-}
-
-static void count_token(LayerCensus *layer, const float *route, size_t E, int file, int place, size_t token) {
+// `token` is its number among those counted.
+static void count_token(Census *c, const float *route, size_t layer, int file, int32_t id, size_t token) {
+    size_t E = c->experts;
     int picks[MAX_EXPERTS], count = 0;
     for (size_t e = 0; e < E; e++) {
         if (route[e] != UNPICKED) picks[count++] = (int)e;
     }
+    if (!c->by_token[id]) c->by_token[id] = allocate(c->layers * E, sizeof(uint32_t));
     for (int i = 0; i < count; i++) {
-        layer->by_file[file * E + picks[i]]++;
-        layer->by_token[place * E + picks[i]]++;
-        size_t bit = token * E + picks[i];
-        if (layer->picked) layer->picked[bit / 8] |= 1 << bit % 8;
-        for (int j = 0; j < count; j++) layer->together[picks[i] * E + picks[j]]++;
+        c->by_file[(layer * c->data->file_count + file) * E + picks[i]]++;
+        c->by_token[id][layer * E + picks[i]]++;
+        if (c->picked)
+            c->picked[(token * c->layers + layer) * ceil_div(E, 8) + picks[i] / 8] |= 1 << picks[i] % 8;
+        for (int j = 0; j < count; j++) census_together(c, layer, picks[i])[picks[j]]++;
     }
 }
 
-Census census_take(Session *s, const Survey *survey) {
-    size_t E = s->o.experts, done = 0;
-    Census census = {.experts = s->o.experts, .layer_count = survey->layers};
-    int32_t *places = list_tokens(&census, s, survey);
-    census.layers = allocate(survey->layers, sizeof(LayerCensus));
-    for (int l = 0; l < survey->layers; l++) {
-        census.layers[l].by_file = allocate(survey->data->file_count * E, sizeof(uint32_t));
-        census.layers[l].by_token = allocate(census.id_count * E, sizeof(uint32_t));
-        census.layers[l].together = allocate(E * E, sizeof(uint32_t));
-        if (survey->keeps_picks) census.layers[l].picked = allocate(ceil_div(survey->tokens * E, 8), 1);
-    }
-    float *routes = allocate(s->o.seq_len * E, sizeof(float));
-    for (const Window *w = survey->windows; w < survey->windows + survey->window_count; w++) {
-        route_window(s, survey->data, *w);
-        for (int l = 0; l < survey->layers; l++) {
-            read_routing(s, ACT_ROUTE, survey->first_layer + l, *w, routes);
-            for (int t = 0; t < w->length; t++) {
-                count_token(&census.layers[l], routes + t * E, E, w->file, places[s->inputs[t]], done + t);
-            }
+static void count_file(Census *c, Session *s, int f) {
+    const DataFile *file = &c->data->files[f];
+    size_t E = c->experts, T = s->o.seq_len;
+    size_t windows = ceil_div(file->count, T), counted = MIN(windows, ceil_div(TOKENS_COUNTED, T));
+    float *routes = allocate(T * E, sizeof(float));
+    for (size_t w = 0; w < counted; w++) {
+        size_t position = spread(w, counted, windows) * T, length = MIN(T, file->count - position);
+        data_read(c->data, file->first + position, length, s->inputs);
+        session_infer(s, 1, (int)length);
+        for (int l = 0; l < c->layers; l++) {
+            s->backend->read(s->model, (TensorId){ACT_ROUTE, c->first_layer + l}, 0, length * E, routes);
+            for (size_t t = 0; t < length; t++)
+                count_token(c, routes + t * E, l, f, s->inputs[t], c->tokens + t);
         }
-        done += w->length;
+        c->file_tokens[f] += length;
+        c->tokens += length;
     }
     free(routes);
-    free(places);
-    return census;
 }
 
-void census_free(Census *census) {
-    for (int l = 0; l < census->layer_count; l++) {
-        free(census->layers[l].by_file);
-        free(census->layers[l].by_token);
-        free(census->layers[l].together);
-        free(census->layers[l].picked);
+void census_take(Census *c, Session *s, bool keeps_picks) {
+    size_t E = c->experts, files = c->data->file_count, most_tokens = 0;
+    for (size_t f = 0; f < files; f++)
+        most_tokens += MIN(c->data->files[f].count, (size_t)TOKENS_COUNTED + s->o.seq_len);
+    c->file_tokens = allocate(files, sizeof(size_t));
+    c->ids = allocate(s->o.vocab_size, sizeof(int32_t));
+    c->by_token = allocate(s->o.vocab_size, sizeof(uint32_t *));
+    c->by_file = allocate(c->layers * files * E, sizeof(uint32_t));
+    c->together = allocate(c->layers * E * E, sizeof(uint32_t));
+    if (keeps_picks) c->picked = allocate(most_tokens * c->layers, ceil_div(E, 8));
+    for (size_t f = 0; f < files; f++) count_file(c, s, (int)f);
+    for (int32_t id = 0; id < s->o.vocab_size; id++) {
+        if (c->by_token[id]) c->ids[c->id_count++] = id;
     }
-    free(census->layers);
-    free(census->ids);
+}
+
+void census_free(Census *c) {
+    for (int i = 0; i < c->id_count; i++) free(c->by_token[c->ids[i]]);
+    void *arrays[] = {c->file_tokens, c->ids, c->by_token, c->by_file, c->together, c->picked};
+    for (size_t i = 0; i < COUNT_OF(arrays); i++) free(arrays[i]);
 }
 
 // Element `index`, over the sum of `count` elements that lie `stride` apart.
@@ -118,28 +80,28 @@ static double share_of(const uint32_t *picks, size_t index, size_t count, size_t
     return picks[index * stride] / total;
 }
 
-double census_share(const Census *census, const LayerCensus *layer, int expert, int file) {
-    size_t E = census->experts;
-    if (file == ALL_FILES) return share_of(layer->together, expert, E, E + 1);
-    return share_of(layer->by_file + file * E, expert, E, 1);
+double census_share(const Census *c, int layer, int expert, int file) {
+    size_t E = c->experts;
+    if (file == ALL_FILES) return share_of(census_together(c, layer, 0), expert, E, E + 1);
+    return share_of(c->by_file + (layer * c->data->file_count + file) * E, expert, E, 1);
 }
 
 // A token is typical of an expert if it goes there often, and more often than other tokens do: it scores its
 // picks times the log of that ratio.
-int census_typical(const Census *census, const LayerCensus *layer, int expert, int32_t ids[TYPICAL_TOKENS]) {
-    size_t E = census->experts;
-    double share = census_share(census, layer, expert, ALL_FILES);
-    double *scores = allocate(census->id_count, sizeof(double));
-    for (int i = 0; i < census->id_count; i++) {
-        const uint32_t *picks = layer->by_token + i * E;
+int census_typical(const Census *c, int layer, int expert, int32_t ids[TYPICAL_TOKENS]) {
+    size_t E = c->experts;
+    double share = census_share(c, layer, expert, ALL_FILES);
+    double *scores = allocate(c->id_count, sizeof(double));
+    for (int i = 0; i < c->id_count; i++) {
+        const uint32_t *picks = c->by_token[c->ids[i]] + layer * E;
         if (picks[expert] > 0) scores[i] = picks[expert] * log(share_of(picks, expert, E, 1) / share);
     }
     int count = 0;
     for (; count < TYPICAL_TOKENS; count++) {
         int best = 0;
-        for (int i = 1; i < census->id_count; i++) best = scores[i] > scores[best] ? i : best;
+        for (int i = 1; i < c->id_count; i++) best = scores[i] > scores[best] ? i : best;
         if (scores[best] <= 0) break;
-        ids[count] = census->ids[best];
+        ids[count] = c->ids[best];
         scores[best] = 0;
     }
     free(scores);

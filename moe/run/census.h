@@ -5,46 +5,32 @@
 
 enum { TOKENS_COUNTED = 1 << 16, TYPICAL_TOKENS = 8 };  // the most of a file, and of an expert
 
-typedef struct {
-    int file, length;
-    size_t position;  // in the stream
-} Window;
-
-// What is looked at: windows spread evenly over each file, or all of a short one, in a range of layers.
+// Its layers are numbered from first_layer. They are all those with a router, or the one that --layer names.
 typedef struct {
     const Data *data;
-    Window *windows;  // to free
-    size_t window_count, tokens;
-    int first_layer, layers;  // every layer that has a router, or the one that --layer names
-    bool keeps_picks;         // of every token, for --against
-} Survey;
-
-Survey survey_plan(const Session *s);
-// Runs a window through the model. Its tokens are then in s->inputs.
-void route_window(Session *s, const Data *data, Window window);
-// Fills [length, E] with a layer's ACT_ROUTE or ACT_GATES for that window.
-void read_routing(const Session *s, TensorKind kind, int layer, Window window, float *values);
-
-// One layer's picks.
-typedef struct {
-    uint32_t *by_file;   // [files, E]
-    uint32_t *by_token;  // [distinct tokens, E]
-    uint32_t *together;  // [E, E] tokens that picked both experts, so the diagonal is each one's picks
-    uint8_t *picked;     // [tokens, E] as bits, if the survey keeps its picks
-} LayerCensus;
-
-typedef struct {
-    int experts, layer_count;
-    int32_t *ids;  // the distinct tokens that were met, in order. They are often few beside the vocabulary
+    int first_layer, layers, experts;
+    size_t tokens, *file_tokens;  // that were counted, in all and in each file
+    int32_t *ids;                 // the distinct ones, in order. They are often few beside the vocabulary
     int id_count;
-    LayerCensus *layers;  // from the survey's first layer
+    uint32_t **by_token;  // [vocabulary][layers, E] picks, or NULL for a token that was not met
+    uint32_t *by_file;    // [layers, files, E] picks
+    uint32_t
+        *together;    // [layers, E, E] tokens that picked both experts, so the diagonal is each one's picks
+    uint8_t *picked;  // [tokens, layers, E] as bits, with each row padded to whole bytes; or NULL
 } Census;
 
-Census census_take(Session *s, const Survey *survey);
-void census_free(Census *census);
+Census census_start(const Options *o, const Data *data);
+// Counts windows spread evenly over each file, or all of a short one.
+void census_take(Census *c, Session *s, bool keeps_picks);
+void census_free(Census *c);
+
+// The tokens that picked this expert and each of the others, [E].
+static inline uint32_t *census_together(const Census *c, int layer, int expert) {
+    return c->together + ((size_t)layer * c->experts + expert) * c->experts;
+}
 
 // An expert's share of a layer's picks: in one file, or with ALL_FILES in all of them.
 enum { ALL_FILES = -1 };
-double census_share(const Census *census, const LayerCensus *layer, int expert, int file);
+double census_share(const Census *c, int layer, int expert, int file);
 // Fills `ids` with the tokens most typical of an expert, best first, and returns how many there are.
-int census_typical(const Census *census, const LayerCensus *layer, int expert, int32_t ids[TYPICAL_TOKENS]);
+int census_typical(const Census *c, int layer, int expert, int32_t ids[TYPICAL_TOKENS]);
