@@ -25,12 +25,8 @@ typedef struct {
     const char *help;
 } OptionSpec;
 
-// Each preset's values for the options named in preset_columns.
-enum { PRESET_COUNT = 5, PRESET_COLUMNS = 12 };
-extern const char *const preset_columns[PRESET_COLUMNS];
-extern const char *const presets[PRESET_COUNT][PRESET_COLUMNS];
-
-// What --recipe fast changes. --recipe classic is the table's own defaults, and the presets'.
+// An option's value under each preset, and the models that it suits.
+enum { PRESET_COUNT = 5 };
 enum {
     ANY_MODEL = 0,
     NEW_MODEL = 1,  // it was tuned with the recipe's first weights, and is not given to a checkpoint's
@@ -42,8 +38,9 @@ typedef struct {
     int suits;
     const char *values[PRESET_COUNT];  // a preset with none takes the first
 } RecipeRow;
-extern const RecipeRow fast_recipe[];
-extern const int fast_recipe_rows;
+// --recipe classic is the options' own defaults and the presets. --recipe fast changes some of both.
+extern const RecipeRow presets[], fast_recipe[];
+extern const int preset_rows, fast_recipe_rows;
 
 static inline const char *recipe_value(const RecipeRow *row, int preset) {
     return row->values[preset] ? row->values[preset] : row->values[0];

@@ -393,16 +393,12 @@ void options_fit_warmup(Options *o) {
     if (o->full_warmup) o->warmup = (o->steps + 1) / 2;
 }
 
-static void set_default(Options *o, const char *name, const char *value) {
-    if (is_default(o, name)) parse_value(o, find(name), value, NULL);
-}
-
-static void apply_fast_recipe(Options *o) {
-    for (const RecipeRow *row = fast_recipe; row < fast_recipe + fast_recipe_rows; row++) {
+static void set_defaults(Options *o, const RecipeRow *rows, int count) {
+    for (const RecipeRow *row = rows; row < rows + count; row++) {
         if (row->suits & NEW_MODEL && o->has_weights) continue;
         if (row->suits & UNTIED && o->tie_embeddings) continue;
         if (row->suits & RATE && !has_preset(o)) continue;
-        set_default(o, row->name, recipe_value(row, o->preset));
+        if (is_default(o, row->name)) parse_value(o, find(row->name), recipe_value(row, o->preset), NULL);
     }
 }
 
@@ -447,8 +443,8 @@ void options_note_idle(const Options *o) {
 }
 
 void options_resolve(Options *o, const char *file) {
-    for (int c = 0; c < PRESET_COLUMNS; c++) set_default(o, preset_columns[c], presets[o->preset][c]);
-    if (o->recipe == FAST) apply_fast_recipe(o);
+    set_defaults(o, presets, preset_rows);
+    if (o->recipe == FAST) set_defaults(o, fast_recipe, fast_recipe_rows);
     if (is_default(o, "kv-heads")) o->kv_heads = o->heads;
     if (is_default(o, "head-size")) o->head_size = o->dim / o->heads;
     if (is_default(o, "top-k") && o->experts == 1) o->top_k = 1;
