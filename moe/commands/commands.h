@@ -3,7 +3,7 @@
 
 #include "moe/run/census.h"
 #include "moe/run/checkpoint.h"
-#include "moe/run/metrics.h"
+#include "moe/run/report.h"
 #include "moe/run/run_folder.h"
 
 void train(Session *s);

@@ -4,8 +4,6 @@
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
 #include "moe/commands/commands.h"
-#include "moe/run/health.h"
-#include "moe/run/progress.h"
 #include "moe/run/saver.h"
 #include "moe/run/stop.h"
 
@@ -24,7 +22,7 @@ static void keep_shares(Session *s) {
 typedef struct {
     RunFolder folder;
     Saver saver;
-    Health health;
+    Health *health;                           // [layers]
     double step_seconds, validation_seconds;  // in all
     double last_seconds;
     bool is_unlogged;  // the last step
@@ -35,7 +33,7 @@ static void log_last_step(Run *run, const Session *s) {
     run->is_unlogged = false;
     log_step(run->folder.metrics, s, run->last_seconds);
     run_flush(&run->folder);
-    health_check(stderr, &run->health, &s->report, s->position.step, &s->o);
+    health_check(stderr, run->health, &s->report, s->position.step, &s->o);
     progress_step(s, run->last_seconds);
 }
 
@@ -183,7 +181,7 @@ void train(Session *s) {
     if (is_lead() && !o->resume) run.folder = run_create(o->out);
     run.saver = saver_start(s, &run.folder);
     if (is_lead()) progress_start(s, run.folder.path);
-    run.health = health_start(o);
+    run.health = allocate(o->layers, sizeof(Health));
 
     Score score = run_steps(&run, s);
     bool interrupted = ranks_any(stop_requested());  // also keeps every rank alive until the save is done
@@ -194,7 +192,7 @@ void train(Session *s) {
         saver_warn(&run.saver);
         run_close(&run.folder);
     }
-    health_free(&run.health);
+    free(run.health);
     free(run.saver.kept);
     free(run.saver.best_path);
     free(prompt.ids);

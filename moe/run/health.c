@@ -1,21 +1,12 @@
-#include "moe/run/health.h"
+// Watching the routers, and saying in plain words when one has gone wrong and what helps.
 
 #include "moe/base/util.h"
-#include "moe/run/progress.h"
+#include "moe/run/report.h"
 
+#define HEALTH_WINDOW 50  // steps that are judged together, on their totals
 #define DROP_LIMIT 0.05
 #define DEAD_SHARE 0.1      // of an even share
 #define COLLAPSE_POINT 0.7  // of the way from an even share to the largest possible one
-
-Health health_start(const Options *o) {
-    return (Health){.totals = allocate(o->layers, sizeof(RouterReport)),
-                    .said = allocate(o->layers, sizeof(Ailment))};
-}
-
-void health_free(Health *health) {
-    free(health->totals);
-    free(health->said);
-}
 
 // Every router is lopsided early on, so it has this many steps after the warm-up to recover. A bias moves by
 // small steps, and is slower than the balance loss. With neither, there is no recovery to wait for.
@@ -35,7 +26,7 @@ static void print_cure(FILE *out, Ailment ailment, const Options *o) {
 }
 
 static void judge(FILE *out, Health *health, int l, int step, const Options *o) {
-    const RouterReport *layer = &health->totals[l];
+    const RouterReport *layer = &health->totals;
     double picks = total_picks(layer, o->experts), dropped = drop_rate(layer, o->experts);
     double even = 1.0 / o->experts;
     int busiest = busiest_expert(layer, o->experts), dead = 0;
@@ -46,8 +37,8 @@ static void judge(FILE *out, Health *health, int l, int step, const Options *o) 
                       : dead > 0             ? DEAD_EXPERTS
                       : dropped > DROP_LIMIT ? DROPPING
                                              : HEALTHY;
-    if (ailment <= health->said[l]) return;
-    health->said[l] = ailment;
+    if (ailment <= health->said) return;
+    health->said = ailment;
 
     progress_clear();
     fprintf(out, "warning: step %d: layer %d", step, l);
@@ -67,11 +58,11 @@ static void judge(FILE *out, Health *health, int l, int step, const Options *o) 
 void health_check(FILE *out, Health *health, const Report *report, int step, const Options *o) {
     if (step <= o->warmup + grace_steps(o)) return;
     for (int l = first_moe_layer(o); l < o->layers; l++) {
-        health->totals[l].dropped += report->layers[l].dropped;
-        for (int e = 0; e < o->experts; e++) health->totals[l].load[e] += report->layers[l].load[e];
+        RouterReport *totals = &health[l].totals;
+        totals->dropped += report->layers[l].dropped;
+        for (int e = 0; e < o->experts; e++) totals->load[e] += report->layers[l].load[e];
+        if (++health[l].steps < HEALTH_WINDOW) continue;
+        judge(out, &health[l], l, step, o);
+        health[l] = (Health){.said = health[l].said};
     }
-    if (++health->steps < HEALTH_WINDOW) return;
-    for (int l = first_moe_layer(o); l < o->layers; l++) judge(out, health, l, step, o);
-    memset(health->totals, 0, o->layers * sizeof(RouterReport));
-    health->steps = 0;
 }

@@ -1,7 +1,8 @@
-#include "moe/run/metrics.h"
+// The lines of metrics.jsonl.
 
 #include "moe/base/util.h"
 #include "moe/files/json.h"
+#include "moe/run/report.h"
 
 int busiest_expert(const RouterReport *layer, int experts) {
     int busiest = 0;

@@ -1,4 +1,4 @@
-#include "moe/run/progress.h"
+// What a run tells its user, on standard error: redrawn in place on a terminal, and plain lines otherwise.
 
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -7,6 +7,7 @@
 #include "moe/base/text.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
+#include "moe/run/report.h"
 
 #define TERMINAL_SECONDS 0.1  // between updates
 #define PIPE_SECONDS 2.0

@@ -7,7 +7,7 @@
 #include "moe/base/text.h"
 #include "moe/base/util.h"
 #include "moe/run/checkpoint.h"
-#include "moe/run/progress.h"
+#include "moe/run/report.h"
 
 #define DIVERGED_NATS 0.3   // over the run's lowest loss; a rise from restarting the schedule is smaller
 #define CLEARLY_WORSE 0.02  // nats of validation loss

@@ -10,7 +10,7 @@
 #include "dev/tests/support/suites.h"
 #include "moe/base/threads.h"
 #include "moe/core/profile.h"
-#include "moe/run/health.h"
+#include "moe/run/report.h"
 
 static void progress_is_plain_lines_in_a_pipe(void) {
     Outcome got = succeeds(TRAIN_MICRO " --steps 5 --prompt 'Once upon' --out run");
@@ -97,7 +97,7 @@ static void a_healthy_run_is_quiet_and_a_tight_one_is_not(void) {
 // The warnings of 1,000 steps, on a layer that has this load and drop rate up to a step, and is then even.
 static const char *warnings_for(const char *options, const double load[4], double dropped, int until) {
     Options o = parse_options(until_test_ends(format("--layers 1 --experts 4 --warmup 50 %s", options)));
-    Health health = health_start(&o);
+    Health health = {0};
     RouterReport *layer = until_test_ends(allocate(1, sizeof(RouterReport)));
     char *said = NULL;
     size_t size = 0;
@@ -108,7 +108,6 @@ static const char *warnings_for(const char *options, const double load[4], doubl
         health_check(out, &health, &(Report){.layers = layer}, step, &o);
     }
     close_string(out);
-    health_free(&health);
     options_free(&o);
     test_context("%s: %s", options, said);
     return until_test_ends(said);
