@@ -32,7 +32,7 @@ static void log_last_step(Run *run, const Session *s) {
     if (!run->is_unlogged) return;
     run->is_unlogged = false;
     log_step(run->folder.metrics, s, run->last_seconds);
-    run_flush(&run->folder);
+    run_flush(&run->folder, false);
     health_check(stderr, run->health, &s->report, s->position.step, &s->o);
     progress_step(s, run->last_seconds);
 }
@@ -87,7 +87,7 @@ static Score validate(Run *run, Session *s) {
     if (!is_lead()) return score;
     require_finite(run, score.loss, "validation loss", step);
     log_validation(run->folder.metrics, step, score);
-    run_flush(&run->folder);
+    run_flush(&run->folder, false);
     if (step == s->o.steps) return score;
     progress_clear();
     fprintf(stderr, "step %d  ", step);
@@ -154,7 +154,7 @@ static void print_results(const Run *run, Session *s, Tokens prompt, Score score
     if (saver_finish_best(&run->saver, score.loss)) {
         printf("The loss was lowest at step %d, at %.4f, so use the best weights and not the last.\n",
                run->saver.best.step, run->saver.best.loss);
-        print_path("best        ", run->saver.best_path);
+        print_path("best        ", run->folder.best);
     }
     if (o->save) print_path("checkpoint  ", run->folder.checkpoint);
     print_path("metrics     ", run->folder.metrics_path);
@@ -194,6 +194,5 @@ void train(Session *s) {
     }
     free(run.health);
     free(run.saver.kept);
-    free(run.saver.best_path);
     free(prompt.ids);
 }

@@ -13,7 +13,6 @@
 #include "moe/base/util.h"
 #include "moe/run/checkpoint.h"
 
-#define DIVERGED_NAME "diverged.json"
 #define WEIGHTS_PREFIX "weights-step-"
 
 static RunFolder name_files(const char *path) {
@@ -23,6 +22,8 @@ static RunFolder name_files(const char *path) {
         .path = format("%.*s", length, path),
         .checkpoint = format("%.*s/" CHECKPOINT_NAME, length, path),
         .metrics_path = format("%.*s/" METRICS_NAME, length, path),
+        .best = format("%.*s/best.safetensors", length, path),
+        .diverged = format("%.*s/diverged.json", length, path),
     };
 }
 
@@ -52,27 +53,22 @@ static bool make_folder(const char *path) {
     return false;
 }
 
-static char *make_new_folder(void) {
+static RunFolder make_new_folder(void) {
     char stamp[32];
     time_t now = time(NULL);
     strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", localtime(&now));
     for (int n = 1;; n++) {
-        char *path = n == 1 ? format("runs/%s", stamp) : format("runs/%s-%d", stamp, n);
-        if (make_folder(path)) return path;
-        free(path);
+        char path[64];
+        snprintf(path, sizeof path, n == 1 ? "runs/%s" : "runs/%s-%d", stamp, n);
+        if (make_folder(path)) return name_files(path);
     }
 }
 
-static bool has_file(const RunFolder *run, const char *name) {
-    char *path = format("%s/%s", run->path, name);
-    bool found = access(path, F_OK) == 0;
-    free(path);
-    return found;
-}
-
-static void remove_file(char *path) {
-    unlink(path);
-    free(path);
+// What a kill left of a file that was being written, which takes up room.
+static void remove_unfinished(const char *path) {
+    char *unfinished = format("%s" UNFINISHED_SUFFIX, path);
+    unlink(unfinished);
+    free(unfinished);
 }
 
 // A run that failed in its first few steps has left only what its command would make again.
@@ -84,7 +80,7 @@ static bool is_false_start(const RunFolder *run) {
     for (int c; lines < FEW_STEPS && (c = getc(log)) != EOF;) lines += c == '\n';
     fclose(log);
     if (lines == FEW_STEPS) return false;
-    if (!has_file(run, CHECKPOINT_NAME)) return has_file(run, DIVERGED_NAME);  // under --save no
+    if (access(run->checkpoint, F_OK) != 0) return access(run->diverged, F_OK) == 0;  // under --save no
     // An imported model is at step 0 too, but names no data.
     TensorFile file = tensors_peek(run->checkpoint);
     bool never_stepped = checkpoint_step(&file) == 0 && tensors_metadata(&file, "data");
@@ -94,17 +90,15 @@ static bool is_false_start(const RunFolder *run) {
 
 static void require_unused(const RunFolder *run) {
     struct stat log;
-    bool saved = has_file(run, CHECKPOINT_NAME),
-         logged = stat(run->metrics_path, &log) == 0 && log.st_size > 0;
+    bool saved = access(run->checkpoint, F_OK) == 0;
+    bool logged = stat(run->metrics_path, &log) == 0 && log.st_size > 0;
     if (!(saved || logged) || is_false_start(run)) return;
     fail("%s: already holds a run%s another --out", run->path,
          saved ? ". Carry it on with --resume, or give" : "'s " METRICS_NAME ", with no checkpoint. Give");
 }
 
 RunFolder run_create(const char *path) {
-    char *made = path ? NULL : make_new_folder();
-    RunFolder run = name_files(path ? path : made);
-    free(made);
+    RunFolder run = path ? name_files(path) : make_new_folder();
     make_folder(run.path);
     require_unused(&run);
     lock(&run);
@@ -153,7 +147,7 @@ static void drop_later_weights(const RunFolder *run, int step, long last_logged)
         if (sscanf(entry->d_name, WEIGHTS_PREFIX "%10ld", &kept) != 1 || kept <= step || kept > INT32_MAX)
             continue;
         char *path = run_weights_path(run, (int)kept);
-        if (kept <= last_logged) remove_file(format("%s" UNFINISHED_SUFFIX, path));
+        if (kept <= last_logged) remove_unfinished(path);
         if (strcmp(entry->d_name, file_name(path)) == 0) {
             if (!are_own_weights(path, (int)kept, last_logged)) {
                 fail("%s: is not from this run, and has a name that the run's own weights get. Move it away",
@@ -187,16 +181,15 @@ void run_rewind(RunFolder *run, int step) {
     drop_later_weights(run, step, last_logged);
     check_written(run, !ferror(run->metrics) && ftruncate(fileno(run->metrics), keep) == 0);
     check_written(run, fseek(run->metrics, 0, SEEK_END) == 0);
-    remove_file(format("%s/" DIVERGED_NAME, run->path));
-    remove_file(format("%s" UNFINISHED_SUFFIX, run->checkpoint));  // left by a kill, and taking up room
-    remove_file(format("%s/" BEST_NAME UNFINISHED_SUFFIX, run->path));
+    unlink(run->diverged);
+    remove_unfinished(run->checkpoint);
+    remove_unfinished(run->best);
 }
 
 void run_close(RunFolder *run) {
     check_written(run, fclose(run->metrics) == 0);
-    free(run->path);
-    free(run->checkpoint);
-    free(run->metrics_path);
+    char *paths[] = {run->path, run->checkpoint, run->best, run->metrics_path, run->diverged};
+    for (size_t i = 0; i < COUNT_OF(paths); i++) free(paths[i]);
 }
 
 size_t run_free_bytes(const RunFolder *run) {
@@ -231,10 +224,8 @@ void run_require_room(const RunFolder *run, size_t bytes, double kept_bytes) {
 
 char *run_keep_file(const RunFolder *run, const char *file, int step) {
     char *path = format("%s/good-step-%d.safetensors", run->path, step);
-    for (int n = 2; access(path, F_OK) == 0; n++) {
-        free(path);
-        path = format("%s/good-step-%d-%d.safetensors", run->path, step, n);
-    }
+    for (int n = 2; access(path, F_OK) == 0; n++)
+        replace_text(&path, format("%s/good-step-%d-%d.safetensors", run->path, step, n));
     // A link leaves no moment without a checkpoint, but not every file system has links.
     if (link(file, path) != 0 && rename(file, path) != 0) {
         fail("%s: cannot write: %s. %s is unchanged", path, strerror(errno), file);
@@ -243,18 +234,13 @@ char *run_keep_file(const RunFolder *run, const char *file, int step) {
 }
 
 void run_mark_diverged(const RunFolder *run, int step, const char *what) {
-    char *path = format("%s/" DIVERGED_NAME, run->path);
-    FILE *out = fopen(path, "wxe");
-    free(path);
+    FILE *out = fopen(run->diverged, "wxe");
     if (!out) return;  // the error that follows matters more
     fprintf(out, "{\"step\": %d, \"what\": \"%s\"}\n", step, what);
     fclose(out);
 }
 
-void run_flush(RunFolder *run) {
+void run_flush(RunFolder *run, bool to_disk) {
     check_written(run, fflush(run->metrics) == 0 && !ferror(run->metrics));
-}
-
-void run_sync(RunFolder *run) {
-    check_written(run, fsync(fileno(run->metrics)) == 0);
+    check_written(run, !to_disk || fsync(fileno(run->metrics)) == 0);
 }

@@ -1,14 +1,13 @@
 // A run's folder: which files in it are the run's own, and whether they have room.
 #pragma once
 
-#include <stdint.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 #define METRICS_NAME "metrics.jsonl"
-#define BEST_NAME "best.safetensors"
 
 typedef struct {
-    char *path, *checkpoint, *metrics_path;
+    char *path, *checkpoint, *best, *metrics_path, *diverged;
     FILE *metrics;  // locked for as long as it is open, which keeps other runs out
 } RunFolder;
 
@@ -29,6 +28,5 @@ char *run_keep_file(const RunFolder *run, const char *file, int step);
 // Leaves a file that tells scripts why the run ended.
 void run_mark_diverged(const RunFolder *run, int step, const char *what);
 
-void run_flush(RunFolder *run);  // after writing to `metrics`
-// Call before saving a checkpoint, so that the log on disk is never behind it.
-void run_sync(RunFolder *run);
+// Call after writing to `metrics`, and `to_disk` before saving, so that the log is never behind a checkpoint.
+void run_flush(RunFolder *run, bool to_disk);

@@ -44,7 +44,7 @@ void saver_abandon(const Saver *saver, int step, const char *what) {
 static TensorFile write_if_finite(Saver *saver, const Session *s, Contents contents, const char *path,
                                   const Metadata *more) {
     bool finite = true;
-    if (is_lead()) run_sync(saver->run);
+    if (is_lead()) run_flush(saver->run, true);
     TensorFile file = checkpoint_write(s, contents, path, more, &finite);
     if (!finite) saver_abandon(saver, s->position.step, "model");
     return file;
@@ -105,7 +105,7 @@ static char *validation_name(const Session *s) {
 }
 
 static void find_best(Saver *saver, const Session *s) {
-    const char *path = saver->best_path = format("%s/" BEST_NAME, saver->run->path);
+    const char *path = saver->run->best;
     TensorFile file = tensors_peek(path);
     const char *loss = tensors_metadata(&file, "val_loss"), *windows = tensors_metadata(&file, "val_windows");
     char *ours = validation_name(s);
@@ -114,7 +114,7 @@ static void find_best(Saver *saver, const Session *s) {
     } else if (access(path, F_OK) == 0) {
         char *moved = run_keep_file(saver->run, path, MAX(0, checkpoint_step(&file)));
         unlink(path);
-        note(BEST_NAME " was not chosen on this validation text, and is now %s", file_name(moved));
+        note("%s was not chosen on this validation text, and is now %s", file_name(path), file_name(moved));
         free(moved);
     }
     free(ours);
@@ -124,7 +124,7 @@ static void find_best(Saver *saver, const Session *s) {
 void saver_offer_best(Saver *saver, Session *s, double loss) {
     if (!saver->keeps_best || !ranks_any(is_lead() && loss < saver->best.loss)) return;
     Metadata more[] = {{"val_loss", format("%.9g", loss)}, {"val_windows", validation_name(s)}, {0}};
-    saver->keeps_best = write_weights(saver, s, saver->best_path, more);
+    saver->keeps_best = write_weights(saver, s, saver->run->best, more);
     if (saver->keeps_best) saver->best = (Checkup){s->position.step, loss};
     free(more[0].value);
     free(more[1].value);
@@ -132,7 +132,7 @@ void saver_offer_best(Saver *saver, Session *s, double loss) {
 
 bool saver_finish_best(const Saver *saver, double last_loss) {
     if (last_loss > saver->best.loss + CLEARLY_WORSE) return true;
-    if (saver->best_path) unlink(saver->best_path);
+    if (saver->enabled && is_lead()) unlink(saver->run->best);
     return false;
 }
 
@@ -149,8 +149,7 @@ bool saver_commit(Saver *saver) {
     saver->lowest_loss = fmin(saver->lowest_loss, saver->in_place.loss);
     if (saver->kept && saver->in_place.loss <= saver->kept_checkup.loss) {  // it was only a spike
         remove(saver->kept);
-        free(saver->kept);
-        saver->kept = NULL;
+        replace_text(&saver->kept, NULL);
     }
     double cost = seconds_now() - start;
     saver->last_cost += cost;

@@ -23,7 +23,6 @@ typedef struct {
     Checkup kept_checkup;
     // Any validation may prove the best, so the weights are written at each new low.
     bool keeps_best;
-    char *best_path;             // to free. NULL but on the lead rank
     Checkup best;                // by its validation loss, which is infinite while there is no file
     double last_cost, last_end;  // of a save, in seconds
     double seconds;              // spent on all of them
