@@ -12,7 +12,6 @@
 #include "dev/tests/support/variants.h"
 #include "moe/base/random.h"
 #include "moe/base/threads.h"
-#include "moe/core/initialize.h"
 #include "moe/core/muon.h"
 #include "moe/core/option_table.h"
 

@@ -5,7 +5,6 @@
 #include "moe/base/util.h"
 #include "moe/commands/commands.h"
 #include "moe/run/saver.h"
-#include "moe/run/stop.h"
 
 // --aux-scope step. A step's own load is known only after its last micro-batch, which is too late for the
 // others' backward passes. So the next step uses it. The report has counted all micro-batches on all ranks.

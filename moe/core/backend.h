@@ -111,6 +111,21 @@ typedef struct {
     int index;  // in the parameter table, or the layer
 } TensorId;
 
+// The sizes that a model is built for. They follow from the command, and both trainers allocate by them.
+typedef struct {
+    bool trains;         // otherwise there are no gradients or moments, and only one layer's activations
+    bool keeps_routing;  // each layer has its own, and does not write over that of the layer below
+    bool only_samples;   // every forward pass goes through the key/value cache
+    int cache_tokens;    // the positions in that cache; 0 if the command never samples
+
+    // The most that one forward pass has
+    size_t N, P;         // tokens, and picks in a layer
+    size_t logit_rows;   // tokens whose logits are wanted. A trainer may take fewer at a time
+    size_t lone_hidden;  // hidden activations of an expert that every token picks: a shared or a dense one
+} Plan;
+
+Plan plan_sizes(const Options *o, bool training);
+
 typedef struct {
     char device[128];        // "CPU, 2 threads, AVX2 (8 x fp32)"
     size_t bytes;            // of its memory that the model takes
@@ -149,6 +164,10 @@ typedef struct {
     void (*read_f64)(Model *model, TensorId id, size_t offset, size_t count, double *values);
     void (*write_f64)(Model *model, TensorId id, size_t offset, size_t count, const double *values);
 } Backend;
+
+// Gives a new model the first values of one parameter, or of this rank's part of it.
+void model_initialize(const Backend *backend, Model *model, const Params *params, int index,
+                      const Options *o);
 
 extern const Backend cpu_backend, cpu_f64_backend, cuda_backend;
 

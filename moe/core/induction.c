@@ -13,7 +13,7 @@
 
 #include "moe/base/random.h"
 #include "moe/base/util.h"
-#include "moe/core/initialize.h"
+#include "moe/core/params.h"
 
 #define CONSTANT_SIZE 0.55  // times the length of a random embedding
 #define QUIET 0.3           // shrinks the embedding's noise where the heads write

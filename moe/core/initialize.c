@@ -1,11 +1,12 @@
+// A new model's weights.
+//
 // Each normal number is the Box-Muller transform of one hash. libm's log and cos take a number at a time, and
 // would cost a large model half a minute, so series that the compiler can vectorise stand in for them.
-
-#include "moe/core/initialize.h"
 
 #include "moe/base/portions.h"
 #include "moe/base/random.h"
 #include "moe/base/util.h"
+#include "moe/core/backend.h"
 
 #define SERIES_ERROR 1e-13  // a bound on the series' relative error, with a hundredfold margin
 enum { BLOCK = 1024 };

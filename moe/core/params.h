@@ -66,6 +66,11 @@ typedef struct {
 Params params_list(const Options *o);
 int params_find(const Params *params, Role role, int layer);  // its index, or -1
 
+// Elements [offset, offset + count) of a parameter's first value: a function of the seed and the name alone.
+void param_initialize(float *values, const Param *param, size_t offset, size_t count, int64_t seed);
+// --induction-init: wires a circuit that copies from the context into those same elements.
+void induction_wire(float *values, const Param *param, size_t offset, size_t count, const Options *o);
+
 // The elements of a parameter that a rank holds: under --expert-parallel, only those of its own experts.
 typedef struct {
     size_t first, size;

@@ -1,5 +1,3 @@
-#include "moe/core/plan.h"
-
 #include "moe/base/util.h"
 #include "moe/core/backend.h"
 

@@ -45,3 +45,11 @@ bool saver_commit(Saver *saver);
 void saver_warn(const Saver *saver);
 // Ends the run, which has met a value that is not finite.
 __attribute__((noreturn)) void saver_abandon(const Saver *saver, int step, const char *what);
+
+// ---- stop.c
+
+// From here on, SIGINT, SIGTERM and SIGHUP only make stop_requested true, so that the run can end its step
+// and save. A second Ctrl-C ends the process at once.
+void stop_catch_signals(void);
+void stop_release_signals(void);
+bool stop_requested(void);

@@ -3,7 +3,6 @@
 #include "moe/base/random.h"
 #include "moe/base/threads.h"
 #include "moe/base/util.h"
-#include "moe/core/initialize.h"
 #include "moe/core/option_table.h"
 #include "moe/run/checkpoint.h"
 

@@ -1,10 +1,10 @@
-#include "moe/run/stop.h"
+// Asking a run to stop and save: Ctrl-C, SIGTERM, or SIGHUP from a closed terminal.
 
 #include <signal.h>
 #include <unistd.h>
 
 #include "moe/base/util.h"
-#include "moe/ranks/ranks.h"
+#include "moe/run/saver.h"
 
 static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP};
 static _Atomic double requested_at;  // or 0

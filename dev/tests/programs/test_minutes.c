@@ -7,7 +7,6 @@
 #include "dev/tests/support/fixtures.h"
 #include "dev/tests/support/suites.h"
 #include "moe/core/family.h"
-#include "moe/core/initialize.h"
 #include "moe/files/tokenizer.h"
 
 // Each window of 128 holds 16 different letters in a random order, eight times over.
