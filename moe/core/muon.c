@@ -23,30 +23,18 @@ Quintic newton_schulz_quintic(int index, int iterations) {
 }
 
 MuonMatrix *muon_matrices(const Params *params, int *count) {
-    size_t most = 0;
-    for (const Param *p = params->list; p < params->list + params->count; p++) {
-        most += p->stack.count * (p->per_expert ? p->shape.dims[0] : 1);
-    }
-    MuonMatrix *list = allocate(most, sizeof *list);
+    MuonMatrix *list = NULL;
+    size_t room = 0;
     *count = 0;
     for (int i = 0; i < params->count; i++) {
         const Param *p = &params->list[i];
         int cols = (int)p->shape.dims[p->shape.ndim - 1];
         for (size_t offset = 0, n = 0; p->muon && offset < p->size; n++) {
             int rows = p->stack.rows[n % p->stack.count];
+            list = with_room(list, &room, *count + 1, sizeof *list);
             list[(*count)++] = (MuonMatrix){i, offset, rows, cols};
             offset += (size_t)rows * cols;
         }
     }
     return list;
-}
-
-// A run of k iterations makes the Gram matrix, takes 4k - 3 symmetric products of its size, and applies one.
-double newton_schulz_flops(MuonMatrix m, int iterations) {
-    double n = MIN(m.rows, m.cols), longer = MAX(m.rows, m.cols), flops = 0;
-    for (int first = 0, end = 0; first < iterations; first = end) {
-        end = gram_run_end(first, iterations);
-        flops += n * n * (longer + (4 * (end - first) - 3) * n + 2 * longer);
-    }
-    return flops;
 }

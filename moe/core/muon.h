@@ -29,6 +29,3 @@ typedef struct {
 
 // Every one in the model, in the table's order. To free.
 MuonMatrix *muon_matrices(const Params *params, int *count);
-
-// The least arithmetic that orthogonalises it, in which a symmetric product counts half.
-double newton_schulz_flops(MuonMatrix m, int iterations);

@@ -22,7 +22,7 @@ Work work_of(Op op, const Options *o) {
         [OP_CROSS_ENTROPY] = {"cross-entropy", .activations = 3 * V},
         [OP_GRAD_NORM] = {"gradient norm", .passes = 1},
         [OP_ADAMW] = {"adamw", .passes = 7},
-        [OP_MUON] = {"muon", .passes = 5},  // its arithmetic follows the weights: see newton_schulz_flops
+        [OP_MUON] = {"muon", .passes = 5},  // its arithmetic follows the weights: see profile.c
     };
     return work[op];
 }
