@@ -78,14 +78,23 @@ static void show_text(Session *s, const DataFile *file, int layer, bool color) {
 // ----------------------------------------------------------------------------------------------------------
 // The tables
 
+static const char *comma(int index) {
+    return index > 0 ? ", " : "";
+}
+
 static void print_typical(const Session *s, const Census *c, int l, int expert) {
     int32_t ids[TYPICAL_TOKENS];
     int count = census_typical(c, l, expert, ids);
     for (int i = 0; i < count; i++) {
         char *name = token_name(&s->tokenizer, ids[i]);
-        fputs(" '", stdout);
-        for (const char *p = name; *p; p++) printf(*p == '\n' ? "\\n" : *p == '\t' ? "\\t" : "%c", *p);
-        putchar('\'');
+        if (s->o.json) {
+            printf("%s{\"id\": %d, \"text\": ", comma(i), ids[i]);
+            json_write_string(stdout, name);
+        } else {
+            fputs(" '", stdout);
+            for (const char *p = name; *p; p++) printf(*p == '\n' ? "\\n" : *p == '\t' ? "\\t" : "%c", *p);
+        }
+        putchar(s->o.json ? '}' : '\'');
         free(name);
     }
 }
@@ -130,10 +139,6 @@ static void print_tables(const Session *s, const Census *c, bool color) {
 // ----------------------------------------------------------------------------------------------------------
 // JSON
 
-static const char *comma(int index) {
-    return index > 0 ? ", " : "";
-}
-
 static void print_expert_json(const Session *s, const Census *c, int l, int expert) {
     printf("{\"share\": %.6g, \"by_file\": [", census_share(c, l, expert, ALL_FILES));
     for (int f = 0; f < c->data->file_count; f++) {
@@ -142,15 +147,7 @@ static void print_expert_json(const Session *s, const Census *c, int l, int expe
     fputs("], \"together\": [", stdout);
     for (int e = 0; e < c->experts; e++) printf("%s%u", comma(e), census_together(c, l, expert)[e]);
     fputs("], \"typical\": [", stdout);
-    int32_t ids[TYPICAL_TOKENS];
-    int count = census_typical(c, l, expert, ids);
-    for (int i = 0; i < count; i++) {
-        char *name = token_name(&s->tokenizer, ids[i]);
-        printf("%s{\"id\": %d, \"text\": ", comma(i), ids[i]);
-        json_write_string(stdout, name);
-        putchar('}');
-        free(name);
-    }
+    print_typical(s, c, l, expert);
     fputs("]}", stdout);
 }
 

@@ -15,16 +15,6 @@ static int likeliest_first(const void *left, const void *right) {
     return a->weight != b->weight ? (a->weight < b->weight ? 1 : -1) : a->id - b->id;
 }
 
-// Sorting a whole vocabulary would take a good part of a token's time. All the weights under (1 - top-p) /
-// count of the total add up to less than what top-p leaves out, so none of them can be kept.
-static int drop_unlikely(Choice *choices, int count, double least) {
-    int kept = 0;
-    for (int i = 0; i < count; i++) {
-        if (choices[i].weight >= least) choices[kept++] = choices[i];
-    }
-    return kept;
-}
-
 // Finite weights can still overflow. At the end of training there is no `checkpoint` to blame.
 static __attribute__((noreturn)) void refuse_logits(const char *checkpoint) {
     if (!checkpoint) fail("the model's logits are not finite");
@@ -45,12 +35,15 @@ static int32_t draw(Choice *choices, const float *logits, int count, double rand
         total += choices[i].weight;
     }
     if (o->top_p < 1) {
-        count = drop_unlikely(choices, count, (1 - o->top_p) * total / count);
-        qsort(choices, count, sizeof(Choice), likeliest_first);
-        double wanted = o->top_p * total;
-        int kept = 0;
-        for (total = 0; kept < count && total < wanted; kept++) total += choices[kept].weight;
-        count = kept;
+        // Sorting a whole vocabulary would take a good part of a token's time. All the weights under `least`
+        // add up to less than what top-p leaves out, so none of them can be kept.
+        double least = (1 - o->top_p) * total / count, wanted = o->top_p * total;
+        int likely = 0;
+        for (int i = 0; i < count; i++) {
+            if (choices[i].weight >= least) choices[likely++] = choices[i];
+        }
+        qsort(choices, likely, sizeof(Choice), likeliest_first);
+        for (total = 0, count = 0; count < likely && total < wanted; count++) total += choices[count].weight;
     }
     double left = random * total;
     for (int i = 0; i < count; i++) {
