@@ -122,11 +122,6 @@ char *option_text(const Options *o, const char *name) {
     return format("%.17g", *(const double *)value);
 }
 
-bool option_is_required_in_checkpoint(const char *name) {
-    bool may_be_absent = choice_index("preset|qk-norm|head-size|dense-layers|dense-dim", name) >= 0;
-    return strcmp(name, "top-k") == 0 || (find(name)->storage == FIXED && !may_be_absent);
-}
-
 bool option_changes_output(const char *name) {
     const OptionSpec *spec = look_up(name);
     return spec && spec->storage >= OUTPUT && strcmp(name, "preset") != 0;

@@ -92,7 +92,6 @@ void options_inherit(Options *o, const Options *stored, const char *file);
 Source option_source(const Options *o, const char *name);
 char *option_text(const Options *o, const char *name);  // to free; NULL if it has no value
 
-bool option_is_required_in_checkpoint(const char *name);
 bool option_changes_output(const char *name);  // false if there is no such option
 
 static inline bool is_given(const Options *o, const char *name) {

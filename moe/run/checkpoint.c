@@ -12,6 +12,7 @@
 enum { FORMAT_VERSION = 2 };
 
 #define SHARES_NAME "last_shares"
+#define MAY_BE_ABSENT "preset|qk-norm|head-size|dense-layers|dense-dim"  // of the options that fix shapes
 
 static const TensorKind parts[] = {PARAM, ADAM_M, ADAM_V};
 
@@ -111,7 +112,8 @@ static Options read_options(const TensorFile *file) {
     for (int i = 0; i < option_count; i++) {
         if (option_table[i].storage == UNSTORED) continue;
         const char *name = option_table[i].name;
-        if (option_is_required_in_checkpoint(name)) require_metadata(file, name);
+        bool is_needed = option_table[i].storage == FIXED || strcmp(name, "top-k") == 0;
+        if (is_needed && !is_one_of(name, strlen(name), MAY_BE_ABSENT)) require_metadata(file, name);
         if (tensors_metadata(file, name)) option_set(&o, name, tensors_metadata(file, name), file->path);
     }
     o.full_warmup = (int)metadata_number(file, "full_warmup", INT32_MAX);
@@ -224,13 +226,11 @@ void checkpoint_open(Session *s, const char *path) {
     }
     if (o->steps != stored.steps) saved.ramp = ramp_between(&stored, o, saved.ramp, saved.step);
     options_free(&stored);
-    if (!o->resume) {  // which takes only what it has seen of the data
-        s->position = (Position){.drawn = saved.drawn, .order = saved.order, .data = saved.data};
-        if (o->command == DUMP) s->position.shares = read_shares(file, o);
-        return;
-    }
-    s->position = saved;
-    s->position.shares = read_shares(file, o);
+    // A new run takes only what its weights have seen of the data.
+    s->position =
+        o->resume ? saved : (Position){.drawn = saved.drawn, .order = saved.order, .data = saved.data};
+    if (o->resume || o->command == DUMP) s->position.shares = read_shares(file, o);
+    if (!o->resume) return;
     if (!o->data) fail("%s: does not name its data; give --data", file->path);
     if (o->steps < saved.step)
         usage_error("--steps %d is the total, and this run is at step %d already", o->steps, saved.step);
