@@ -3,7 +3,6 @@
 // Only one model is in memory at a time. The first leaves its picks behind, as a bit for each token, layer
 // and expert, and each of the others is then run on the same windows.
 
-#include "moe/base/util.h"
 #include "moe/commands/commands.h"
 #include "moe/core/option_table.h"
 #include "moe/files/json.h"

@@ -1,7 +1,6 @@
 // What a training command would build, as JSON, for tools that plan runs or report on them.
 
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 #include "moe/commands/commands.h"
 #include "moe/files/json.h"
 

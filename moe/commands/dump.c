@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include "moe/base/portions.h"
-#include "moe/base/util.h"
 #include "moe/commands/commands.h"
 
 // The file's first tensors. The rest come from the model.

@@ -1,6 +1,5 @@
 // The loss on held-out data: a sample of it during training, or all of it for `eval`.
 
-#include "moe/base/util.h"
 #include "moe/commands/commands.h"
 
 // Sums over the target tokens so far.

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "moe/base/text.h"
-#include "moe/base/util.h"
 #include "moe/commands/commands.h"
 #include "moe/files/json.h"
 

@@ -4,7 +4,6 @@
 
 #include "moe/base/machine.h"
 #include "moe/base/threads.h"
-#include "moe/base/util.h"
 #include "moe/commands/commands.h"
 #include "moe/ranks/launcher.h"
 

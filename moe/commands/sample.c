@@ -2,7 +2,6 @@
 
 #include "moe/base/random.h"
 #include "moe/base/threads.h"
-#include "moe/base/util.h"
 #include "moe/commands/commands.h"
 
 typedef struct {

@@ -2,7 +2,6 @@
 
 #include "moe/base/text.h"
 #include "moe/base/threads.h"
-#include "moe/base/util.h"
 #include "moe/commands/commands.h"
 #include "moe/run/saver.h"
 

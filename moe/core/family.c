@@ -4,10 +4,6 @@
 
 #include "moe/core/family.h"
 
-#include <math.h>
-#include <stdlib.h>
-
-#include "moe/base/util.h"
 #include "moe/core/work.h"
 
 static double clamp(double x, double least, double most) {

@@ -12,7 +12,6 @@
 // Here we write them into head 0 of the first two layers. They are ordinary weights, and train like the rest.
 
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 #include "moe/core/params.h"
 
 #define CONSTANT_SIZE 0.55  // times the length of a random embedding

@@ -5,7 +5,6 @@
 
 #include "moe/base/portions.h"
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 #include "moe/core/backend.h"
 
 #define SERIES_ERROR 1e-13  // a bound on the series' relative error, with a hundredfold margin

@@ -1,7 +1,5 @@
 #include "moe/core/muon.h"
 
-#include "moe/base/util.h"
-
 // Five iterations are those of Muon's authors and of torch.optim.Muon: one quintic, five times over.
 // In the shorter lists each quintic is the one nearest to 1, at its worst, over the range that the one before
 // leaves (Amsel et al., The Polar Express). Each list takes singular values from the one named, up to 1, to

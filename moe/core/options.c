@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 
-#include "moe/base/util.h"
 #include "moe/core/option_table.h"
 
 enum { MAX_ATTENTION_WIDTH = 1 << 17, MAX_BATCH_TOKENS = 1 << 24, MAX_BATCH_PICKS = 1 << 30 };

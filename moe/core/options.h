@@ -1,11 +1,8 @@
 // The options. One table, in option_table.c, drives parsing, --help, validation and checkpoint metadata.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
 #include "moe/base/constants.h"
+#include "moe/base/util.h"
 
 typedef enum { TRAIN, EVAL, SAMPLE, DUMP, INSPECT, DESCRIBE } Command;
 

@@ -1,7 +1,5 @@
 #include "moe/core/params.h"
 
-#include "moe/base/util.h"
-
 #define LOGITS_STD 0.02  // of a new router or head, so that every choice starts out about as likely
 
 Shard param_shard(const Param *param, const Options *o, int rank) {

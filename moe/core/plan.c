@@ -1,4 +1,3 @@
-#include "moe/base/util.h"
 #include "moe/core/backend.h"
 
 Plan plan_sizes(const Options *o, bool training) {

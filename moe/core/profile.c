@@ -1,6 +1,5 @@
 #include "moe/core/profile.h"
 
-#include "moe/base/util.h"
 #include "moe/core/muon.h"
 #include "moe/ranks/ranks.h"
 

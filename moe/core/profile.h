@@ -1,8 +1,6 @@
 // --profile: time by op, and each op's share of the machine's ceiling.
 #pragma once
 
-#include <stdbool.h>
-
 #include "moe/core/work.h"
 
 typedef enum { FORWARD, BACKWARD, PASSES } Pass;  // the update counts as backward

@@ -1,7 +1,5 @@
 #include "moe/run/census.h"
 
-#include "moe/base/util.h"
-
 Census census_start(const Options *o, const Data *data) {
     int first = first_moe_layer(o);
     if (first == o->layers) fail("%s: is a dense model, with no router to inspect", o->checkpoint);

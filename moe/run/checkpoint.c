@@ -5,7 +5,6 @@
 #include "moe/base/portions.h"
 #include "moe/base/random.h"
 #include "moe/base/text.h"
-#include "moe/base/util.h"
 #include "moe/core/option_table.h"
 
 // Format 2 is laid out as 1 is, with more options. One more needs no new format: see require_known_options.

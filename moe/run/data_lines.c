@@ -1,6 +1,5 @@
 // The start-up lines about the data.
 
-#include "moe/base/util.h"
 #include "moe/files/overlap.h"
 #include "moe/run/dataset.h"
 

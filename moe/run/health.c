@@ -1,6 +1,5 @@
 // Watching the routers, and saying in plain words when one has gone wrong and what helps.
 
-#include "moe/base/util.h"
 #include "moe/run/report.h"
 
 #define HEALTH_WINDOW 50  // steps that are judged together, on their totals

@@ -1,7 +1,6 @@
 // Fitting a micro-batch into the device's memory.
 
 #include "moe/base/machine.h"
-#include "moe/base/util.h"
 #include "moe/run/session.h"
 
 // A batch that we choose leaves the rest free for what is not counted: kernels' code, graphs, NCCL's buffers,

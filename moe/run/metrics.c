@@ -1,6 +1,5 @@
 // The lines of metrics.jsonl.
 
-#include "moe/base/util.h"
 #include "moe/files/json.h"
 #include "moe/run/report.h"
 

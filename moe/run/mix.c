@@ -1,7 +1,5 @@
 #include "moe/run/mix.h"
 
-#include "moe/base/util.h"
-
 #define CERTAIN ((uint64_t)1 << 62)
 
 Mix read_weights(const char *text) {

@@ -6,7 +6,6 @@
 #include "moe/base/machine.h"
 #include "moe/base/text.h"
 #include "moe/base/threads.h"
-#include "moe/base/util.h"
 #include "moe/run/report.h"
 
 #define TERMINAL_SECONDS 0.1  // between updates

@@ -1,6 +1,5 @@
 // The prompt, and the window that sampling needs for it.
 
-#include "moe/base/util.h"
 #include "moe/run/session.h"
 
 enum { LONGEST_WINDOW = 1 << 20 };  // as for --seq-len

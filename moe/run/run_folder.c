@@ -10,7 +10,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "moe/base/util.h"
 #include "moe/run/checkpoint.h"
 
 #define WEIGHTS_PREFIX "weights-step-"

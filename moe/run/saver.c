@@ -5,7 +5,6 @@
 
 #include "moe/base/random.h"
 #include "moe/base/text.h"
-#include "moe/base/util.h"
 #include "moe/run/checkpoint.h"
 #include "moe/run/report.h"
 

@@ -1,7 +1,5 @@
 #include "moe/run/schedule.h"
 
-#include "moe/base/util.h"
-
 enum { SHORTEST_RAMP = 20 };  // steps from nothing to the peak
 
 // After the warm-up. Both schedules end at --final-lr.

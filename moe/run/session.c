@@ -2,7 +2,6 @@
 
 #include "moe/base/random.h"
 #include "moe/base/threads.h"
-#include "moe/base/util.h"
 #include "moe/core/option_table.h"
 #include "moe/run/checkpoint.h"
 

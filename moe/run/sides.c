@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 #include "moe/files/overlap.h"
 #include "moe/run/dataset.h"
 

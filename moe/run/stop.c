@@ -3,7 +3,6 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "moe/base/util.h"
 #include "moe/run/saver.h"
 
 static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP};

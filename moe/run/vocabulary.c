@@ -1,6 +1,5 @@
 // Making sure that the data's token ids mean to the model what they meant to whoever wrote them.
 
-#include "moe/base/util.h"
 #include "moe/run/dataset.h"
 
 // What a data set's files say of their tokens, gathered one stream at a time.

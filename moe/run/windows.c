@@ -1,7 +1,6 @@
 #include "moe/run/windows.h"
 
 #include "moe/base/random.h"
-#include "moe/base/util.h"
 
 // Entry `index` of a random permutation of [0, count), which is never stored. A Feistel network permutes
 // numbers of an even count of bits, by changing each half by a hash of the other. A result that is too large
