@@ -24,11 +24,6 @@ static void require_shared_row(const char *instruction, const void *row) {
 // ---------------------------------------------------------------------------------------------------------
 // mma
 
-struct MmaOperands {
-    float *d;
-    const uint32_t *a, *b;
-};
-
 typedef uint32_t Pairs __attribute__((vector_size(32)));  // 8 registers of two bf16 each
 typedef float Floats __attribute__((vector_size(32)));
 
@@ -66,27 +61,8 @@ void warp_mma(MmaRegisters &r, MmaType type) {
     }
 }
 
-static void run_mma(void *const operands[32], unsigned lanes) {
-    require_whole_warp("mma", lanes);
-    MmaRegisters r;
-    for (int lane = 0; lane < 32; lane++) {
-        const MmaOperands &mine = *(MmaOperands *)operands[lane];
-        for (int i = 0; i < 4; i++) r.a[i][lane] = mine.a[i], r.d[i][lane] = mine.d[i];
-        for (int i = 0; i < 2; i++) r.b[i][lane] = mine.b[i];
-    }
-    warp_mma(r, MmaType::BF16);
-    for (int lane = 0; lane < 32; lane++) {
-        for (int i = 0; i < 4; i++) ((MmaOperands *)operands[lane])->d[i] = r.d[i][lane];
-    }
-}
-
 // ---------------------------------------------------------------------------------------------------------
 // ldmatrix
-
-struct LoadOperands {
-    uint32_t *r;
-    uint16_t row[8];
-};
 
 Matrix8x8 transpose(const Matrix8x8 &matrix) {
     Matrix8x8 result;
@@ -96,26 +72,21 @@ Matrix8x8 transpose(const Matrix8x8 &matrix) {
     return result;
 }
 
-template <bool TRANSPOSE>
-static void run_ldmatrix(void *const operands[32], unsigned lanes) {
-    require_whole_warp("ldmatrix", lanes);
-    for (int i = 0; i < 4; i++) {
-        Matrix8x8 matrix;
-        for (int j = 0; j < 8; j++) memcpy(matrix.rows[j], ((LoadOperands *)operands[8 * i + j])->row, 16);
-        if (TRANSPOSE) matrix = transpose(matrix);
-        for (int lane = 0; lane < 32; lane++) ((LoadOperands *)operands[lane])->r[i] = matrix.pairs[lane];
-    }
-}
-
 // Each lane reads its row as it arrives: ldmatrix is no barrier for the writes of the other lanes.
-static void load_matrices(WarpOperation operation, uint32_t r[4], const void *row) {
+template <bool TRANSPOSE>
+static void load_matrices(uint32_t r[4], const void *row) {
     require_shared_row("ldmatrix", row);
     if (memcmp(row, IN_FLIGHT, 16) == 0) {
         fault("ldmatrix reads bytes that cp.async has yet to deliver: a missing async wait or barrier");
     }
-    LoadOperands mine = {r, {}};
-    memcpy(mine.row, row, 16);
-    warp_collective("ldmatrix", ~0u, operation, &mine);
+    as_whole_warp("ldmatrix", std::pair(r, *(const uint4 *)row), [](auto lanes) {
+        for (int i = 0; i < 4; i++) {
+            Matrix8x8 matrix;
+            for (int j = 0; j < 8; j++) memcpy(matrix.rows[j], &lanes[8 * i + j]->second, 16);
+            if (TRANSPOSE) matrix = transpose(matrix);
+            for (int lane = 0; lane < 32; lane++) lanes[lane]->first[i] = matrix.pairs[lane];
+        }
+    });
 }
 
 // ---------------------------------------------------------------------------------------------------------
@@ -152,16 +123,27 @@ void wait_for_copies(int pending_groups) {
 using namespace emu;
 
 void mma_m16n8k16(float d[4], const uint32_t a[4], const uint32_t b[2]) {
-    MmaOperands mine = {d, a, b};
-    warp_collective("mma", ~0u, run_mma, &mine);
+    as_whole_warp("mma", std::tuple(d, a, b), [](auto lanes) {
+        MmaRegisters r;
+        for (int lane = 0; lane < 32; lane++) {
+            auto [d, a, b] = *lanes[lane];
+            for (int i = 0; i < 4; i++) r.a[i][lane] = a[i], r.d[i][lane] = d[i];
+            for (int i = 0; i < 2; i++) r.b[i][lane] = b[i];
+        }
+        warp_mma(r, MmaType::BF16);
+        for (int lane = 0; lane < 32; lane++) {
+            auto [d, a, b] = *lanes[lane];
+            for (int i = 0; i < 4; i++) d[i] = r.d[i][lane];
+        }
+    });
 }
 
 void ldmatrix_x4(uint32_t r[4], const void *row) {
-    load_matrices(run_ldmatrix<false>, r, row);
+    load_matrices<false>(r, row);
 }
 
 void ldmatrix_x4_trans(uint32_t r[4], const void *row) {
-    load_matrices(run_ldmatrix<true>, r, row);
+    load_matrices<true>(r, row);
 }
 
 void cp_async_16(void *shared, const void *global, bool valid) {
