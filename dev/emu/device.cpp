@@ -136,31 +136,23 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attr, int device) 
     return status;
 }
 
-// No flag changes a result, and there is no profiler to start.
-cudaError_t cudaSetDeviceFlags(unsigned) {
-    return cudaSuccess;
-}
-
-extern "C" cudaError_t cudaProfilerStart() {
-    return cudaSuccess;
-}
-
-extern "C" cudaError_t cudaProfilerStop() {
-    return cudaSuccess;
-}
-
 cudaError_t cudaDeviceReset() {
     return cudaDeviceSynchronize();
 }
 
-// A call returns its own error, and a fault ends the program, so none is ever left over.
-cudaError_t cudaGetLastError() {
-    return cudaSuccess;
-}
+#define DOES_NOTHING(call)        \
+    extern "C" cudaError_t call { \
+        return cudaSuccess;       \
+    }
 
-cudaError_t cudaPeekAtLastError() {
-    return cudaSuccess;
-}
+// No flag changes a result, and there is no profiler to start.
+DOES_NOTHING(cudaSetDeviceFlags(unsigned))
+DOES_NOTHING(cudaProfilerStart())
+DOES_NOTHING(cudaProfilerStop())
+
+// A call returns its own error, and a fault ends the program, so none is ever left over.
+DOES_NOTHING(cudaGetLastError())
+DOES_NOTHING(cudaPeekAtLastError())
 
 static const struct ErrorText {
     cudaError_t error;

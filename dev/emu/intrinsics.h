@@ -25,21 +25,6 @@ To reinterpret_bits(From value) {
     return result;
 }
 
-template <typename T>
-T shuffle_value(unsigned mask, T value, int source_lane) {
-    static_assert(sizeof(T) <= 8, "a shuffle moves at most 8 bytes");
-    return reinterpret_bits<T>(shuffle(mask, reinterpret_bits<uint64_t>(value), source_lane));
-}
-
-// Only one thread runs at a time, so an atomic is a plain read and write.
-template <typename T>
-T exchange(T *address, T value) {
-    static_assert(std::is_integral_v<T>, "float atomics would make a result depend on the order of threads");
-    T old = *address;
-    *address = value;
-    return old;
-}
-
 }  // namespace emu
 
 // ---------------------------------------------------------------------------------------------------------
@@ -54,38 +39,22 @@ inline void __threadfence() {}
 
 void __syncwarp(unsigned mask = ~0u);
 unsigned __ballot_sync(unsigned mask, int vote);
+#define __any_sync(mask, vote) (__ballot_sync(mask, vote) != 0)
+#define __all_sync(mask, vote) (__ballot_sync(mask, !(vote)) == 0)
 
 // A shuffle works within groups of `width` lanes. A lane whose source is out of reach keeps its own value.
-template <typename T>
-T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
-    return emu::shuffle_value(mask, value, (emu::current_lane() & -width) + (source & (width - 1)));
-}
+#define EMU_SHUFFLE(name, source)                                                                            \
+    template <typename T>                                                                                    \
+    T name(unsigned mask, T value, int n, int width = 32) {                                                  \
+        static_assert(sizeof(T) <= 8, "a shuffle moves at most 8 bytes");                                    \
+        int lane = emu::current_lane();                                                                      \
+        return emu::reinterpret_bits<T>(emu::shuffle(mask, emu::reinterpret_bits<uint64_t>(value), source)); \
+    }
 
-template <typename T>
-T __shfl_up_sync(unsigned mask, T value, int delta, int width = 32) {
-    int lane = emu::current_lane();
-    return emu::shuffle_value(mask, value, lane % width >= delta ? lane - delta : lane);
-}
-
-template <typename T>
-T __shfl_down_sync(unsigned mask, T value, int delta, int width = 32) {
-    int lane = emu::current_lane();
-    return emu::shuffle_value(mask, value, lane % width + delta < width ? lane + delta : lane);
-}
-
-template <typename T>
-T __shfl_xor_sync(unsigned mask, T value, int bits, int width = 32) {
-    int lane = emu::current_lane();
-    return emu::shuffle_value(mask, value, (lane ^ bits) / width <= lane / width ? lane ^ bits : lane);
-}
-
-inline int __any_sync(unsigned mask, int vote) {
-    return __ballot_sync(mask, vote) != 0;
-}
-
-inline int __all_sync(unsigned mask, int vote) {
-    return __ballot_sync(mask, !vote) == 0;
-}
+EMU_SHUFFLE(__shfl_sync, (lane & -width) + (n & (width - 1)))
+EMU_SHUFFLE(__shfl_up_sync, lane % width >= n ? lane - n : lane)
+EMU_SHUFFLE(__shfl_down_sync, lane % width + n < width ? lane + n : lane)
+EMU_SHUFFLE(__shfl_xor_sync, (lane ^ n) / width <= lane / width ? lane ^ n : lane)
 
 template <typename T>
 unsigned __match_any_sync(unsigned mask, T value) {
@@ -116,34 +85,25 @@ inline int __clz(int x) {
     return x ? __builtin_clz(x) : 32;
 }
 
-template <typename T>
-T atomicAdd(T *address, std::decay_t<T> value) {
-    return emu::exchange<T>(address, *address + value);
-}
+// Only one thread runs at a time, so an atomic is a plain read and write.
+#define EMU_ATOMIC(name, updated)                                                                           \
+    template <typename T>                                                                                   \
+    T name(T *address, std::decay_t<T> value) {                                                             \
+        static_assert(std::is_integral_v<T>, "float atomics make a result depend on the order of threads"); \
+        T old = *address;                                                                                   \
+        *address = (updated);                                                                               \
+        return old;                                                                                         \
+    }
 
-template <typename T>
-T atomicMin(T *address, std::decay_t<T> value) {
-    return emu::exchange<T>(address, min(*address, value));
-}
-
-template <typename T>
-T atomicMax(T *address, std::decay_t<T> value) {
-    return emu::exchange<T>(address, max(*address, value));
-}
-
-template <typename T>
-T atomicOr(T *address, std::decay_t<T> value) {
-    return emu::exchange<T>(address, *address | value);
-}
-
-template <typename T>
-T atomicExch(T *address, std::decay_t<T> value) {
-    return emu::exchange<T>(address, value);
-}
+EMU_ATOMIC(atomicAdd, old + value)
+EMU_ATOMIC(atomicMin, min(old, value))
+EMU_ATOMIC(atomicMax, max(old, value))
+EMU_ATOMIC(atomicOr, old | value)
+EMU_ATOMIC(atomicExch, value)
 
 template <typename T>
 T atomicCAS(T *address, std::decay_t<T> expected, std::decay_t<T> value) {
-    return emu::exchange<T>(address, *address == expected ? value : *address);
+    return atomicExch(address, *address == expected ? value : *address);
 }
 
 // ---------------------------------------------------------------------------------------------------------
