@@ -1,26 +1,13 @@
 // Kernel launches, and their limits.
-#include "launch.h"
-
 #include "internal.h"
 
 namespace emu {
 
 static std::map<const void *, int> allowances;  // of the kernels that have asked for one
 
-// The dynamic shared memory that a kernel may have.
-static size_t shared_allowance(const void *kernel, size_t static_bytes) {
-    size_t allowed = allowances.count(kernel) ? allowances[kernel] : DEFAULT_SHARED_BYTES - static_bytes;
-    return std::min(allowed, shared_memory_limit() - static_bytes);
-}
-
-void check_pointer_argument(const char *call, int position, const void *pointer) {
-    if (!pointer || space_of(pointer) != Space::PAGEABLE) return;
-    current_work = call;
-    fault("argument %d, %p, is not in device memory", position, pointer);
-}
-
-void check_launch(const char *call, const void *kernel, dim3 grid, dim3 block, size_t shared_bytes,
-                  size_t static_bytes) {
+void check_launch(const char *call, const void *kernel, dim3 grid, dim3 block, size_t shared_bytes) {
+    cudaFuncAttributes limits;
+    cudaFuncGetAttributes(&limits, kernel);
     current_work = call;
     if (!grid.x || !grid.y || !grid.z || grid.x > 0x7FFFFFFF || grid.y > 65535 || grid.z > 65535) {
         fault("a grid of %s blocks is empty or too large", xyz_text(grid).c_str());
@@ -29,15 +16,24 @@ void check_launch(const char *call, const void *kernel, dim3 grid, dim3 block, s
     if (threads == 0 || threads > MAX_THREADS || block.z > 64) {
         fault("a block of %s threads is empty or too large", xyz_text(block).c_str());
     }
-    if (shared_bytes > shared_allowance(kernel, static_bytes)) {
+    if (threads > limits.maxThreadsPerBlock) {
+        fault("a block has more threads than the %d that the kernel may have", limits.maxThreadsPerBlock);
+    }
+    if (shared_bytes > (size_t)limits.maxDynamicSharedSizeBytes) {
         fault("%zu bytes of dynamic shared memory are more than the kernel may have", shared_bytes);
     }
     current_work = nullptr;
 }
 
 void enqueue_kernel(const char *call, const void *kernel, dim3 grid, dim3 block, size_t shared_bytes,
-                    cudaStream_t stream, const std::function<void()> &thread_body) {
-    check_launch(call, kernel, grid, block, shared_bytes, 0);
+                    cudaStream_t stream, std::initializer_list<const void *> pointers,
+                    const std::function<void()> &thread_body) {
+    for (const void *const &pointer : pointers) {
+        if (!pointer || space_of(pointer) != Space::PAGEABLE) continue;
+        current_work = call;
+        fault("argument %td, %p, is not in device memory", &pointer - pointers.begin() + 1, pointer);
+    }
+    check_launch(call, kernel, grid, block, shared_bytes);
     enqueue(call, stream, [=] {
         run_grid(grid, block, shared_bytes, thread_body);
         check_allocation_edges();
@@ -53,7 +49,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attr, const void *func) {
     if (card.device == EMU_OLD_CODE) attr->ptxVersion = 75;
     attr->maxThreadsPerBlock = emu::MAX_THREADS;
     if (emu::on_attributes) emu::on_attributes(func, attr);
-    attr->maxDynamicSharedSizeBytes = (int)emu::shared_allowance(func, attr->sharedSizeBytes);
+    int fixed = (int)attr->sharedSizeBytes;
+    int allowed = emu::allowances.count(func) ? emu::allowances[func] : emu::DEFAULT_SHARED_BYTES - fixed;
+    attr->maxDynamicSharedSizeBytes = std::min(allowed, (int)emu::shared_memory_limit() - fixed);
     return cudaSuccess;
 }
 

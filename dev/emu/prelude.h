@@ -14,5 +14,24 @@
 #include "emu.h"
 #include "hopper_twins.h"
 #include "intrinsics.h"
-#include "launch.h"
 #include "ptx_twins.h"
+
+namespace emu {
+
+template <typename T>
+const void *pointer_or_null(const T &argument) {
+    static_assert(std::is_trivially_destructible_v<T>, "a kernel's arguments are copied byte by byte");
+    if constexpr (std::is_convertible_v<T, const void *>) return argument;
+    return nullptr;
+}
+
+// kernel<<<grid, block, shared_bytes, stream>>>(arguments...), for LAUNCH in moe/cuda.cuh.
+template <typename... Parameters>
+void launch(const char *call, void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+            cudaStream_t stream, std::decay_t<Parameters>... arguments) {
+    enqueue_kernel(call, (const void *)kernel, grid, block, shared_bytes, stream,
+                   {pointer_or_null(arguments)...},
+                   [=] { kernel(arguments...); });  // NOLINT(*.Padding): the kernel chose their order
+}
+
+}  // namespace emu

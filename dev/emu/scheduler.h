@@ -4,8 +4,9 @@
 // one warp gets as far ahead of the others as the barriers allow. A missing barrier then sees stale data.
 #pragma once
 
-#include <stddef.h>
-#include <vector_types.h>
+#include <cuda_runtime_api.h>
+
+#include <functional>
 
 extern uint3 threadIdx, blockIdx;
 extern dim3 blockDim, gridDim;
@@ -22,8 +23,10 @@ inline int current_lane() {
     return current_thread & 31;
 }
 
-// hopper_twins.cpp. A block starts with no mbarriers, and no wgmma under way.
-void reset_hopper_state();
+// launch.cpp. `call` is the text of the launch, which starts with the kernel's name.
+void enqueue_kernel(const char *call, const void *kernel, dim3 grid, dim3 block, size_t shared_bytes,
+                    cudaStream_t stream, std::initializer_list<const void *> pointers,
+                    const std::function<void()> &thread_body);
 
 // Stops the current thread until another wakes it. If none ever does, the report says that it waits at
 // `what`.

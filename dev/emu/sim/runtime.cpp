@@ -96,10 +96,7 @@ cudaError_t cudaLaunchKernel(const void *func, dim3 grid, dim3 block, void **arg
                              cudaStream_t stream) {
     Kernel &launched = open_kernel(func);
     finish_at_exit();
-    if ((size_t)block.x * block.y * block.z > launched.most_threads) {
-        fault("a block has more threads than the %zu that the kernel may have", launched.most_threads);
-    }
-    emu::check_launch(launched.name.c_str(), func, grid, block, sharedMem, launched.static_shared_bytes);
+    emu::check_launch(launched.name.c_str(), func, grid, block, sharedMem);
     vector<char> arguments(launched.arguments.size());
     for (auto [offset, bytes] : launched.parameters) memcpy(&arguments[offset], *args++, bytes);
     emu::enqueue(launched.name.c_str(), stream, [=, &launched] {
