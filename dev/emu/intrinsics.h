@@ -1,6 +1,7 @@
 // CUDA's built-in device functions, for the host. One that is missing here is a compile error, never a guess.
 #pragma once
 
+#include <cuda_bf16.h>  // it uses some of the names that are macros below
 #include <math.h>
 #include <stdint.h>
 #include <string.h>

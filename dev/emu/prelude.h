@@ -12,9 +12,8 @@
 #include <cuda_runtime.h>
 
 #include "emu.h"
-#include "hopper_twins.h"
 #include "intrinsics.h"
-#include "ptx_twins.h"
+#include "twins.h"
 
 namespace emu {
 

@@ -1,10 +1,8 @@
 // mma, ldmatrix and cp.async on the host. As in moe/cuda/ptx.cuh, a lane is 4 g + t.
-#include "ptx_twins.h"
-
 #include <cuda_fp16.h>
 
-#include "instructions.h"
 #include "internal.h"
+#include "twins.h"
 
 namespace emu {
 

@@ -5,8 +5,8 @@
 
 #include <cmath>
 
-#include "dev/emu/ptx_twins.h"
 #include "dev/emu/sim/decode.h"
+#include "dev/emu/twins.h"
 
 namespace sim {
 

@@ -2,7 +2,6 @@
 // the host address that stands for each kernel and variable. The rest of the runtime is the emulator's.
 #include <errno.h>
 
-#include "dev/emu/instructions.h"
 #include "dev/emu/sim/decode.h"
 
 namespace sim {
