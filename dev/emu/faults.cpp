@@ -60,17 +60,11 @@ static void on_segmentation_fault(int, siginfo_t *info, void *) {
 
 void install_fault_handler() {
     static bool installed;
-    if (installed) return;
-    installed = true;
+    if (std::exchange(installed, true)) return;
 
-    static char spare_stack[64 << 10];  // for when a fiber has overflowed its own
-    stack_t stack;
-    if (sigaltstack(nullptr, &stack) == 0 && (stack.ss_flags & SS_DISABLE)) {
-        stack = {};
-        stack.ss_sp = spare_stack;
-        stack.ss_size = sizeof spare_stack;
-        sigaltstack(&stack, nullptr);
-    }
+    static char spare[64 << 10];  // a stack for when a fiber has overflowed its own
+    stack_t present, ours = {spare, 0, sizeof spare};
+    if (sigaltstack(nullptr, &present) == 0 && (present.ss_flags & SS_DISABLE)) sigaltstack(&ours, nullptr);
     struct sigaction action = {};
     action.sa_sigaction = on_segmentation_fault;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK;

@@ -9,11 +9,6 @@ namespace emu {
 // What the destination of a cp.async holds until the wait: NaN, as bf16 or as fp32, but not the usual poison.
 static const uint32_t IN_FLIGHT[4] = {0xFFC1FFC2, 0xFFC3FFC4, 0xFFC5FFC6, 0xFFC7FFC8};
 
-static void require_sm_80(const char *instruction) {
-    static const int &capability = settings().capability;
-    if (capability < 80) fault("%s needs sm_80, and this card is sm_%d", instruction, capability);
-}
-
 static void require_shared_row(const char *instruction, const void *row) {
     if ((uintptr_t)row % 16) fault("%s: misaligned shared address %p", instruction, row);
     if (!is_shared_memory(row, 16)) fault("%s: overrun: %p is outside shared memory", instruction, row);

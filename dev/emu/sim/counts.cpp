@@ -1,6 +1,4 @@
 // What a warp's request costs, and the tables of counts.
-#include <utility>
-
 #include "dev/emu/sim/machine.h"
 
 namespace sim {
