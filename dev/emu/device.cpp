@@ -27,11 +27,10 @@ static size_t number_from_environment(const char *variable, size_t otherwise) {
 
 Settings &settings() {
     static Settings current = {
-        (EmuOrder)choice_from_environment("EMU_ORDER", {"forward", "reverse"}),
         (int)number_from_environment("EMU_CAPABILITY", 90),
         number_from_environment("EMU_MEMORY", (size_t)8 << 30),
         0,
-        (EmuDevice)choice_from_environment("EMU_DEVICE", {"present", "no-device", "no-driver", "old-code"}),
+        (Device)choice_from_environment("EMU_DEVICE", {"present", "no-device", "no-driver", "old-code"}),
         number_from_environment("CUDA_LAUNCH_BLOCKING", 0) != 0,
     };
     return current;
@@ -46,31 +45,13 @@ size_t shared_memory_limit() {
 }
 
 static cudaError_t device_status() {
-    if (settings().device == EMU_NO_DRIVER) return cudaErrorInsufficientDriver;
-    return settings().device == EMU_NO_DEVICE ? cudaErrorNoDevice : cudaSuccess;
+    if (settings().device == Device::NO_DRIVER) return cudaErrorInsufficientDriver;
+    return settings().device == Device::NO_DEVICE ? cudaErrorNoDevice : cudaSuccess;
 }
 
 static int current_device;
 
 }  // namespace emu
-
-void emu_set_order(EmuOrder order) {
-    emu::synchronize("emu_set_order");
-    emu::settings().order = order;
-}
-
-void emu_set_capability(int capability) {
-    emu::synchronize("emu_set_capability");
-    emu::settings().capability = capability;
-}
-
-void emu_set_memory(size_t bytes) {
-    emu::settings().memory = bytes;
-}
-
-void emu_set_device(EmuDevice device) {
-    emu::settings().device = device;
-}
 
 cudaError_t cudaGetDeviceCount(int *count) {
     *count = emu::device_status() == cudaSuccess ? emu::DEVICE_COUNT : 0;

@@ -46,7 +46,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attr, const void *func) {
     *attr = {};
     const emu::Settings &card = emu::settings();
     attr->ptxVersion = card.code_capability ? card.code_capability : card.capability;
-    if (card.device == EMU_OLD_CODE) attr->ptxVersion = 75;
+    if (card.device == emu::Device::OLD_CODE) attr->ptxVersion = 75;
     attr->maxThreadsPerBlock = emu::MAX_THREADS;
     if (emu::on_attributes) emu::on_attributes(func, attr);
     int fixed = (int)attr->sharedSizeBytes;

@@ -11,7 +11,6 @@
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
-#include "emu.h"
 #include "intrinsics.h"
 #include "twins.h"
 

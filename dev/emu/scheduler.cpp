@@ -189,7 +189,7 @@ uint3 unflatten(size_t position, dim3 shape) {
 }
 
 void for_each_block(size_t shared_bytes, const std::function<void()> &run) {
-    reversed = settings().order == EMU_REVERSE;
+    reversed = choice_from_environment("EMU_ORDER", {"forward", "reverse"});  // a test may change it
     size_t blocks = (size_t)gridDim.x * gridDim.y * gridDim.z;
     for (size_t turn = 0; turn < blocks; turn++) {
         blockIdx = unflatten(reversed ? blocks - 1 - turn : turn, gridDim);
