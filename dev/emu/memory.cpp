@@ -24,11 +24,6 @@ static std::pair<char *, size_t> pages_of(const Allocation &allocation) {
     return {allocation.begin + round_up(allocation.bytes, 16) - bytes, bytes};
 }
 
-static void protect(const Allocation &allocation, int access) {
-    auto [pages, size] = pages_of(allocation);
-    if (mprotect(pages, size, access) != 0) fault("cannot change the protection of device memory");
-}
-
 char *map_between_guards(size_t bytes) {
     install_fault_handler();
     size_t usable = round_up(bytes, getpagesize());
@@ -45,7 +40,9 @@ char *map_between_guards(size_t bytes) {
 
 static void set_open(Allocation &allocation, bool open) {
     if (allocation.space != Space::DEVICE || allocation.open == open) return;
-    protect(allocation, open ? PROT_READ | PROT_WRITE : PROT_NONE);
+    auto [pages, size] = pages_of(allocation);
+    int access = open ? PROT_READ | PROT_WRITE : PROT_NONE;
+    if (mprotect(pages, size, access) != 0) fault("cannot change the protection of device memory");
     allocation.open = open;
 }
 
@@ -129,10 +126,8 @@ char *map_allocation(size_t bytes, Space space) {
     auto [pages, size] = pages_of(allocation);
     madvise(pages, size, MADV_HUGEPAGE);  // a hint: large pages are quicker to fill and protect
     memset(pages, 0xFF, size);
-    if (space == Space::DEVICE) {
-        protect(allocation, PROT_NONE);
-        device_bytes_in_use += bytes;
-    }
+    set_open(allocation, false);
+    if (space == Space::DEVICE) device_bytes_in_use += bytes;
     allocations.emplace(allocation.begin, allocation);
     return allocation.begin;
 }

@@ -62,7 +62,7 @@ static void check_matrix(const char *call, char letter, const Matrix &matrix) {
     if (layout.count > 1 && layout.stride < matrix.extent() &&
         (strict_blas || (letter == 'D' && !layout.stride)))
         fault("%s is a batch whose matrices overlap", name);
-    if (strict_blas && element_bytes(layout) == 2 && (layout.ld % 8 || matrix.starts() % 16)) {
+    if (strict_blas && layout.element_bytes() == 2 && (layout.ld % 8 || matrix.starts() % 16)) {
         fault("%s is %s, so it must be aligned to 16 with a leading dimension that is a multiple of 8", name,
               layout.type == CUDA_R_16BF ? "bf16" : "fp16");
     }
@@ -94,7 +94,7 @@ void enqueue_product(const char *name, const Product &p, cudaStream_t stream) {
         fault("%s: the shapes do not fit together", name);
     }
     if (overlap(p.d, p.a) || overlap(p.d, p.b)) fault("%s: D is also a factor", name);
-    if (p.bias) require_device_range("the bias", p.bias, p.d.rows() * element_bytes(p.d.layout));
+    if (p.bias) require_device_range("the bias", p.bias, p.d.rows() * p.d.layout.element_bytes());
     enqueue(name, stream, [=] {
         size_t read = p.a.bytes() + p.b.bytes() + (p.beta != 0 ? p.c.bytes() : 0);
         if (on_library_call) on_library_call(name, read, p.d.bytes());

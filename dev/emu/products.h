@@ -15,11 +15,9 @@ struct Layout {
     int64_t rows, columns, ld;
     int32_t count = 1;   // matrices in a batch
     int64_t stride = 0;  // elements from one of them to the next
-};
 
-inline size_t element_bytes(const Layout &layout) {
-    return layout.type == CUDA_R_32F ? 4 : 2;
-}
+    size_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
+};
 
 // One matrix of a product, or a batch of them, as the product sees it.
 struct Matrix {
@@ -29,12 +27,12 @@ struct Matrix {
 
     int64_t rows() const { return transposed ? layout.columns : layout.rows; }
     int64_t columns() const { return transposed ? layout.rows : layout.columns; }
-    size_t bytes() const { return layout.count * layout.rows * layout.columns * element_bytes(layout); }
+    size_t bytes() const { return layout.count * layout.rows * layout.columns * layout.element_bytes(); }
     int64_t extent() const { return (layout.columns - 1) * layout.ld + layout.rows; }  // of one, in elements
-    size_t span() const { return ((layout.count - 1) * layout.stride + extent()) * element_bytes(layout); }
-    uintptr_t starts() const { return (uintptr_t)data | layout.stride * element_bytes(layout); }  // ORed
+    size_t span() const { return ((layout.count - 1) * layout.stride + extent()) * layout.element_bytes(); }
+    uintptr_t starts() const { return (uintptr_t)data | layout.stride * layout.element_bytes(); }  // ORed
     Matrix number(int i) const {
-        return {(const char *)data + i * layout.stride * element_bytes(layout), layout, transposed};
+        return {(const char *)data + i * layout.stride * layout.element_bytes(), layout, transposed};
     }
     float at(int64_t row, int64_t column) const {
         int64_t index = transposed ? column + row * layout.ld : row + column * layout.ld;

@@ -6,22 +6,17 @@ namespace sim {
 // ---------------------------------------------------------------------------------------------------------
 // Requests
 
-// The distinct addresses of these lanes, in order. Returns their number. cudaMalloc aligns an allocation to
-// 256 bytes and the emulator does not, so each is moved down to where its sectors begin as they would on a
-// card.
-static int distinct_addresses(uint64_t addresses[32], const Request &request, unsigned lanes) {
+// Global memory moves in aligned sectors of 32 bytes. At best a request fills all but its last. cudaMalloc
+// aligns an allocation to 256 bytes and the emulator does not, so each address is moved down to where its
+// sectors begin as they would on a card.
+static void count_sectors(const Request &request) {
+    uint64_t addresses[32];
     int count = 0;
-    FOR_LANES(lane, lanes) {
+    FOR_LANES(lane, request.global) {
         addresses[count++] = (uint64_t)request.at[lane] - (uint64_t)request.buffer[lane]->begin % 32;
     }
     if (!std::is_sorted(addresses, addresses + count)) std::sort(addresses, addresses + count);
-    return (int)(std::unique(addresses, addresses + count) - addresses);
-}
-
-// Global memory moves in aligned sectors of 32 bytes. At best a request fills all but its last.
-static void count_sectors(const Request &request) {
-    uint64_t addresses[32];
-    int count = distinct_addresses(addresses, request, request.global);
+    count = (int)(std::unique(addresses, addresses + count) - addresses);
     for (int i = 0; i < count; i++) counts.sectors += i == 0 || addresses[i] / 32 != addresses[i - 1] / 32;
     counts.requests++;
     counts.ideal_sectors += (count * request.bytes + 31) / 32;
