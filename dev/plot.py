@@ -21,7 +21,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lib.agreement import Agreement, kept_weights, measure_agreement
 from lib.figures import USAGE_PICTURE, literal, save_figure
-from lib.metrics import Floats, Metrics, read_metrics
+from lib.metrics import Floats, Metrics
 from lib.trainer_io import ROOT, ToolError, note, run_tool
 
 POINTS = 160  # along a curve; each is the mean of the steps that it stands for
@@ -158,7 +158,7 @@ def draw(
     x_name: str = "step",
     agreements: Mapping[str, Agreement | None] | None = None,
 ) -> Figure:
-    panels = [(name, run, layer) for name, run in runs.items() for layer in range(run.layers)]
+    panels = [(name, run, layer) for name, run in runs.items() for layer in range(len(run.layers))]
     if len(panels) > MOST_PANELS:
         raise ToolError(
             f"these runs have {len(panels)} layers, and a picture holds {MOST_PANELS}: draw fewer"
@@ -185,7 +185,7 @@ def draw(
             draw_lines(axes, x, share, top)
         else:
             draw_heat_map(axes, x, share, with_key=(index + 1) % columns == 0 or index + 1 == len(panels))
-        title = f"layer {run.layer_numbers[layer]}"
+        title = f"layer {run.layers[layer]}"
         axes.set_title(f"{literal(name)}, {title}" if len(runs) > 1 else title, fontsize=10)
         if index >= len(panels) - columns:
             axes.set_xlabel(AXES[x_name])
@@ -230,7 +230,7 @@ def main() -> None:
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(path) for path in args.runs]
-    runs = {name: read_metrics(path) for name, path in zip(names, args.runs, strict=True)}
+    runs = {name: Metrics(path) for name, path in zip(names, args.runs, strict=True)}
     agreements = {
         name: agreement_of(folder, runs[name], args) for name, folder in zip(names, folders, strict=True)
     }

@@ -28,7 +28,7 @@ from typing import Any
 import numpy as np
 
 from lib.figures import USAGE_PICTURE, save_figure
-from lib.metrics import Metrics, read_metrics
+from lib.metrics import Metrics
 from lib.trainer_io import (
     CHECKPOINT,
     ToolError,
@@ -135,7 +135,7 @@ def train(trainer: Path, folder: Path, arguments: list[str], options: dict[str, 
             f"{folder} came from other options, data or trainer: remove it, or give another --out"
         )
     if is_finished(folder):
-        return read_metrics(folder)
+        return Metrics(folder)
 
     folder.mkdir(parents=True, exist_ok=True)
     if started:
@@ -146,7 +146,7 @@ def train(trainer: Path, folder: Path, arguments: list[str], options: dict[str, 
     with log.open("a") as output:
         status = subprocess.run([trainer.absolute(), *how], stdout=output, stderr=output).returncode
     if status == 0 and is_finished(folder):
-        return read_metrics(folder)
+        return Metrics(folder)
     if (folder / "diverged.json").exists():
         return None
     last_line = "".join(log.read_text(errors="replace").splitlines()[-1:])

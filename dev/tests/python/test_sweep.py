@@ -18,7 +18,7 @@ from conftest import trainer
 from lib import event_files
 from lib.agreement import measure_agreement
 from lib.figures import save_figure
-from lib.metrics import read_metrics
+from lib.metrics import Metrics
 from lib.trainer_io import ROOT, ToolError, read_tensors
 from plot import draw
 from sweep import MACHINE_OPTIONS, paired_difference, pick, table_row
@@ -89,7 +89,7 @@ def quick_sweep(tmp_path, monkeypatch):
         sweeper.digest.cache_clear()
         sweeper.main()
         folders = sorted((tmp_path / "out").glob("*-seed1"))
-        return {folder.name[:-6]: read_metrics(folder).final_loss for folder in folders}
+        return {folder.name[:-6]: Metrics(folder).final_loss for folder in folders}
 
     return run
 
@@ -148,7 +148,7 @@ def test_each_setting_gets_the_steps_that_fit_and_keeps_them(quick_sweep, tmp_pa
     monkeypatch.setattr(sweeper, "seconds_per_step", lambda *_: paces.pop())
     assert quick_sweep(*settings, common=common) == quick_sweep(*settings, common=common)
     assert [row["Steps"] for row in read_table(tmp_path / "out/table.md")] == ["6", "3"]
-    assert len(read_metrics(tmp_path / "out/experts=8-seed1").step) == 3
+    assert len(Metrics(tmp_path / "out/experts=8-seed1").step) == 3
     with pytest.raises(ToolError, match="other --seconds"):
         quick_sweep(*settings, "--seconds", 1, common=common)
     with pytest.raises(SystemExit):
@@ -164,7 +164,7 @@ def test_the_table_and_the_picture_show_each_source(quick_sweep, tmp_path, monke
     quick_sweep("--vary", "top-k", 2, 16, "--load-distance", common=data)
     few, every = read_table(tmp_path / "out/table.md")
     assert few["Load distance"] in ("50.0%", "75.0%", "100.0%") and every["Load distance"] == "0.0%"
-    run = read_metrics(tmp_path / "out/top-k=2-seed1")
+    run = Metrics(tmp_path / "out/top-k=2-seed1")
     assert few["$b.txt"] == f"{run.sources['$b.txt'][12]:.3f}" != few["$a.txt"]
     panel = next(axes for axes in draw({"run": run}).axes if axes.get_title().endswith("$b.txt"))
     assert list(panel.lines[0].get_ydata()) == [run.sources["$b.txt"][12]]
@@ -209,7 +209,7 @@ def test_a_resumed_run_keeps_the_options_of_the_machine():
 
 
 def test_the_table_gives_the_last_steps_routing(tmp_path):
-    run = read_metrics(write_run(tmp_path / "run", [[50, 49, 1, 0], [25, 25, 25, 25]], dropped=0.25))
+    run = Metrics(write_run(tmp_path / "run", [[50, 49, 1, 0], [25, 25, 25, 25]], dropped=0.25))
     routing = ["50.0%", "2.0 of 8", "25.0%", "1.50", "5.0%", "1.50"]  # of 100 picks, 50 tokens keep 75
     runs = {1: run}
     row = table_row("x", runs, runs, 1, {"parameters": 1200, "active_parameters": 30})
@@ -218,7 +218,7 @@ def test_the_table_gives_the_last_steps_routing(tmp_path):
 
 def test_the_difference_pairs_runs_by_seed(tmp_path):
     def runs(name, losses):
-        return {s: read_metrics(write_run(tmp_path / f"{name}{s}", [], loss=x)) for s, x in losses.items()}
+        return {s: Metrics(write_run(tmp_path / f"{name}{s}", [], loss=x)) for s, x in losses.items()}
 
     first, other = runs("a", {1: 2.0, 2: 3.0, 4: 9.0}), runs("b", {2: 3.3, 1: 2.1, 3: 7.0})
     assert paired_difference(other, first) == "+0.200 ± 0.100"
@@ -236,9 +236,9 @@ def test_picks_are_measured(quick_sweep, tmp_path):
 
 def test_the_picture_shows_each_layer_of_each_run(tmp_path):
     runs = {
-        "_few $x^": read_metrics(write_run(tmp_path / "a", [[6, 2], [4, 4]], dropped=0.2)),
-        "many": read_metrics(write_run(tmp_path / "b", [[1] * 64] * 3, first=1)),
-        "dense": read_metrics(write_run(tmp_path / "c", [])),
+        "_few $x^": Metrics(write_run(tmp_path / "a", [[6, 2], [4, 4]], dropped=0.2)),
+        "many": Metrics(write_run(tmp_path / "b", [[1] * 64] * 3, first=1)),
+        "dense": Metrics(write_run(tmp_path / "c", [])),
     }
     figure = draw(runs, "seconds")
     figure.savefig(tmp_path / "out.png", dpi=20)
@@ -260,10 +260,10 @@ def titles(figure):
 
 
 def test_empty_panels_are_left_out(tmp_path):
-    dense = draw({"dense": read_metrics(write_run(tmp_path / "dense", []))})
+    dense = draw({"dense": Metrics(write_run(tmp_path / "dense", []))})
     assert titles(dense) == ["Loss", "Validation", "Learning rate", "Gradient norm"]
     # This log is from before bits per byte and the layers' numbers, and its run dropped nothing.
-    released = draw({"old": read_metrics(ROOT / "dev/tests/programs/format1/tokens")})
+    released = draw({"old": Metrics(ROOT / "dev/tests/programs/format1/tokens")})
     routers = ["Largest share over an even one", "aux", "Router entropy in nats"]
     assert titles(released)[:7] == ["Loss", "Learning rate", "Gradient norm", *routers, "layer 0"]
 
@@ -278,7 +278,7 @@ def test_the_picture_shows_the_routing_settle(tmp_path, text):
     assert (agreement.share[0] < agreement.share[-1]).all() and (agreement.share < 1).all()
     axes = next(
         a
-        for a in draw({"run": read_metrics(run)}, "tokens", {"run": agreement}).axes
+        for a in draw({"run": Metrics(run)}, "tokens", {"run": agreement}).axes
         if "last step" in a.get_title()
     )
     assert np.allclose(axes.lines[0].get_xydata().T, [32 * agreement.step, 100 * agreement.share.mean(1)])
@@ -315,9 +315,9 @@ def test_inspects_json_is_valid_for_any_bytes(make_checkpoint, tmp_path):
 def test_a_run_in_progress_is_drawn_and_a_damaged_one_is_refused(tmp_path):
     running = write_run(tmp_path / os.fsdecode(b"caf\xe9"), [[1, 1]], tail='{"step": 61, "tok')
     assert tool("plot.py", running, "--out", tmp_path / "out.png").returncode == 0
-    assert len(read_metrics(running).step) == 60
+    assert len(Metrics(running).step) == 60
     with pytest.raises(ToolError, match="line 62"):
-        read_metrics(write_run(tmp_path / "damaged", [[1, 1]], tail="oops\n"))
+        Metrics(write_run(tmp_path / "damaged", [[1, 1]], tail="oops\n"))
 
 
 @pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])
