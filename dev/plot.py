@@ -7,10 +7,9 @@ For a run with --keep-every, the trainer also measures how far each kept step ro
 
 import argparse
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -19,7 +18,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from lib.agreement import Agreement, kept_weights, measure_agreement
+from lib.agreement import Agreement, measure_agreement
 from lib.figures import USAGE_PICTURE, literal, save_figure
 from lib.metrics import Floats, Metrics
 from lib.trainer_io import ROOT, ToolError, note, run_tool
@@ -32,107 +31,79 @@ AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
 DOTS: dict[str, Any] = {"marker": "o", "markersize": 3}
 THIN: dict[str, Any] = {"linewidth": 0.7, "alpha": 0.5}
 DASHED: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
-ROUTER_CURVES: list[tuple[str, Callable[[Metrics], Floats], float | None]] = [  # title, values, mark
-    ("Largest share over an even one, worst layer", lambda run: run.share.max((1, 2)) * run.experts, 1),
-    ("aux, worst layer (dashed: balanced)", lambda run: run.aux.max(1), 1),
-    ("Router entropy in nats, mean of the layers", lambda run: run.entropy.mean(1), None),
-    ("% of picks dropped, worst layer (dashed: 5%)", lambda run: 100 * run.dropped.max(1), 5),
-]
+
+Agreements = Mapping[str, Agreement | None]  # by run
+
+
+class Panel(NamedTuple):
+    title: str
+    mark: float | None = None  # the height of a dashed line
+    scale: str = "linear"
+    limits: tuple[float, float] | None = None
+    source: str = ""  # a path, whose end follows the title
 
 
 def smooth(values: Floats) -> Floats:
     return np.array([part.mean(0) for part in np.array_split(values, min(POINTS, len(values)))])
 
 
-@dataclass(frozen=True)
-class Series:
-    """A run as the top panels draw it."""
+def overview_lines(run: Metrics, x: Floats, agreement: Agreement | None) -> Iterator[tuple[Panel, Line2D]]:
+    """What a run adds to the top panels."""
 
-    run: Metrics
-    x: Floats
-    color: str
-    agreement: Agreement | None
+    def curve(values: Floats, **style: Any) -> Line2D:
+        return Line2D(smooth(x), smooth(values), **style)
 
-    def curve(self, values: Floats, **style: Any) -> Line2D:
-        """Of a figure that every step has."""
-        return Line2D(smooth(self.x), smooth(values), color=self.color, **style)
+    def line(steps: Iterable[float], values: Iterable[float], **style: Any) -> Line2D:
+        return Line2D(np.interp([*steps], run.step, x), [*values], **style)
 
-    def line(self, steps: Iterable[float], values: Iterable[float], **style: Any) -> Line2D:
-        return Line2D(np.interp([*steps], self.run.step, self.x), [*values], color=self.color, **style)
+    def dots(by_step: Mapping[int, float]) -> Line2D:
+        return line(by_step, by_step.values(), **DOTS)
 
-    def dots(self, by_step: Mapping[int, float]) -> Line2D:
-        return self.line(by_step, by_step.values(), **DOTS)
-
-    def agreement_lines(self) -> Iterator[Line2D]:
-        if found := self.agreement:
-            yield self.line(found.step, 100 * found.share.mean(1), **DOTS)
-            yield from (self.line(found.step, 100 * layer, **THIN) for layer in found.share.T)
-            yield self.line(found.step, 100 * found.chance.mean(1), **DASHED)
-
-
-@dataclass(frozen=True)
-class Panel:
-    title: str
-    lines: list[Line2D]
-    mark: float | None = None  # the height of a dashed line
-    scale: str = "linear"
-    limits: tuple[float, float] | None = None
-
-    @property
-    def shown(self) -> list[Line2D]:
-        """A line of zeros, such as the drops of a run that has none, says nothing."""
-        return [line for line in self.lines if np.any(line.get_ydata())]
-
-    def draw(self, axes: Axes) -> None:
-        for line in self.shown:
-            axes.add_line(line)
-        if self.mark:
-            axes.axhline(self.mark, color="black", **DASHED)
-        axes.autoscale()
-        axes.set(yscale=self.scale, ylim=self.limits)
-        axes.set_title(self.title, fontsize=10)
+    loss = Panel("Loss: training (thin) and validation (dots)")
+    yield loss, curve(run.loss, **THIN)
+    yield loss, dots(run.validation)
+    yield Panel("Validation, in bits per byte"), dots(run.bits_per_byte)
+    for path, by_step in run.sources.items():
+        yield Panel("Validation loss on", source=path), dots(by_step)
+    yield Panel("Learning rate"), curve(run.lr)
+    yield Panel("Gradient norm, before clipping", scale="log"), curve(run.grad_norm)
+    if run.layers:
+        largest = run.share.max((1, 2)) * run.experts
+        yield Panel("Largest share over an even one, worst layer", mark=1), curve(largest)
+        yield Panel("aux, worst layer (dashed: balanced)", mark=1), curve(run.aux.max(1))
+        yield Panel("Router entropy in nats, mean of the layers"), curve(run.entropy.mean(1))
+        yield Panel("% of picks dropped, worst layer (dashed: 5%)", mark=5), curve(100 * run.dropped.max(1))
+    if agreement:
+        panel = Panel(
+            "% of picks as at the last step\n(thin: each layer, dashed: by chance)", limits=(0, 102)
+        )
+        yield panel, line(agreement.step, 100 * agreement.share.mean(1), **DOTS)
+        yield from ((panel, line(agreement.step, 100 * layer, **THIN)) for layer in agreement.share.T)
+        yield panel, line(agreement.step, 100 * agreement.chance.mean(1), **DASHED)
 
 
-def loss_panel(series: list[Series]) -> Panel:
-    lines = []
+def loss_limits(runs: Iterable[Metrics]) -> tuple[float, float]:
     late: list[float] = []  # the first steps' losses would flatten the rest, where runs differ
-    for one in series:
-        loss = smooth(one.run.loss)
-        lines += [one.curve(one.run.loss, **THIN), one.dots(one.run.validation)]
-        late += [*loss[len(loss) // 8 :], *one.run.validation.values()]
+    for run in runs:
+        loss = smooth(run.loss)
+        late += [*loss[len(loss) // 8 :], *run.validation.values()]
     margin = 0.05 * np.ptp(late) + 0.01
-    limits = (min(late) - margin, max(late) + margin)
-    return Panel("Loss: training (thin) and validation (dots)", lines, limits=limits)
+    return min(late) - margin, max(late) + margin
 
 
-def overview_panels(series: list[Series]) -> Iterator[Panel]:
-    yield loss_panel(series)
-    yield Panel("Validation, in bits per byte", [one.dots(one.run.bits_per_byte) for one in series])
-    for path in dict.fromkeys(path for one in series for path in one.run.sources):
-        name = literal(path if len(path) <= 28 else "..." + path[-25:])
-        yield Panel(f"Validation loss on{name}", [one.dots(one.run.sources.get(path, {})) for one in series])
-    yield Panel("Learning rate", [one.curve(one.run.lr) for one in series])
-    yield Panel(
-        "Gradient norm, before clipping", [one.curve(one.run.grad_norm) for one in series], scale="log"
-    )
-    for title, values, mark in ROUTER_CURVES:
-        yield Panel(title, [one.curve(values(one.run)) for one in series if one.run.layers], mark)
-    lines = [line for one in series for line in one.agreement_lines()]
-    yield Panel(
-        "% of picks as at the last step\n(thin: each layer, dashed: by chance)", lines, limits=(0, 102)
-    )
-
-
-def draw_overview(figure: SubFigure, panels: list[Panel], series: Mapping[str, Series], x_name: str) -> None:
+def draw_overview(figure: SubFigure, panels: Mapping[Panel, list[Line2D]], x_name: str) -> None:
     rows = math.ceil(len(panels) / COLUMNS)
-    for index, panel in enumerate(panels):
+    for index, (panel, lines) in enumerate(panels.items()):
         shared = figure.axes[0] if index else None
         axes = figure.add_subplot(rows, math.ceil(len(panels) / rows), index + 1, sharex=shared)
-        panel.draw(axes)
-        axes.set_xlabel(AXES[x_name])
-    lines = [Line2D([], [], color=one.color) for one in series.values()]
-    names = [literal(name) for name in series]
-    figure.legend(lines, names, loc="outside upper center", ncols=min(5, len(series)), frameon=False)
+        for line in lines:
+            axes.add_line(line)
+        if panel.mark:
+            axes.axhline(panel.mark, color="black", **DASHED)
+        axes.autoscale()
+        axes.set(yscale=panel.scale, ylim=panel.limits, xlabel=AXES[x_name])
+        path = panel.source if len(panel.source) <= 28 else "..." + panel.source[-25:]
+        axes.set_title(panel.title + (path and literal(path)), fontsize=10)
 
 
 def draw_lines(axes: Axes, x: Floats, share: Floats, top: float) -> None:
@@ -153,26 +124,27 @@ def draw_heat_map(axes: Axes, x: Floats, share: Floats, with_key: bool) -> None:
         key.minorticks_off()
 
 
-def draw(
-    runs: Mapping[str, Metrics],
-    x_name: str = "step",
-    agreements: Mapping[str, Agreement | None] | None = None,
-) -> Figure:
+def draw(runs: Mapping[str, Metrics], x_name: str = "step", agreements: Agreements | None = None) -> Figure:
     panels = [(name, run, layer) for name, run in runs.items() for layer in range(len(run.layers))]
     if len(panels) > MOST_PANELS:
         raise ToolError(
             f"these runs have {len(panels)} layers, and a picture holds {MOST_PANELS}: draw fewer"
         )
     rows, columns = math.ceil(len(panels) / COLUMNS), min(COLUMNS, len(panels))
-    series = {
-        name: Series(run, getattr(run, x_name), f"C{index}", (agreements or {}).get(name))
-        for index, (name, run) in enumerate(runs.items())
-    }
-    overview = [panel for panel in overview_panels(list(series.values())) if panel.shown]
+    all_lines: dict[Panel, list[Line2D]] = {}
+    for index, (name, run) in enumerate(runs.items()):
+        for panel, line in overview_lines(run, getattr(run, x_name), (agreements or {}).get(name)):
+            line.set_color(f"C{index}")
+            # A line of zeros, such as the drops of a run that has none, says nothing.
+            all_lines.setdefault(panel, []).extend([line] if np.any(line.get_ydata()) else [])
+    overview = {panel: lines for panel, lines in all_lines.items() if lines}
     heights = [3 * math.ceil(len(overview) / COLUMNS) + 0.6, *([2.3 * rows + 0.3] if panels else [])]
     figure = Figure(figsize=(15, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
-    draw_overview(parts[0], overview, series, x_name)
+    draw_overview(parts[0], overview, x_name)
+    parts[0].axes[0].set_ylim(loss_limits(runs.values()))
+    keys, names = [Line2D([], [], color=f"C{index}") for index in range(len(runs))], [*map(literal, runs)]
+    parts[0].legend(keys, names, loc="outside upper center", ncols=min(5, len(runs)), frameon=False)
     if not panels:
         return figure
 
@@ -192,18 +164,6 @@ def draw(
     return figure
 
 
-def agreement_of(folder: Path, run: Metrics, args: argparse.Namespace) -> Agreement | None:
-    """The rest of the picture needs only the log, so it is drawn whatever goes wrong here."""
-    if args.no_agreement or not run.layers or not (kept := kept_weights(folder)):
-        return None
-    note(f"{folder}: comparing the routing of {len(kept)} kept steps")
-    try:
-        return measure_agreement(args.trainer, folder, args.data)
-    except (ToolError, OSError) as error:
-        note(f"warning: {folder}: is drawn without its agreement: {error}")
-        return None
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -213,12 +173,7 @@ def main() -> None:
     add("--data", type=Path, help="to compare the routing on (a file of the run's own)")
     add("--trainer", type=Path, default=ROOT / "train_moe", help="that compares it (train_moe)")
     add("--no-agreement", action="store_true", help="draw from the log alone, which is quick")
-    add(
-        "--tensorboard",
-        type=Path,
-        metavar="DIR",
-        help="write TensorBoard's files there and draw nothing; follows runs that are in progress",
-    )
+    add("--tensorboard", type=Path, metavar="DIR", help="write its files instead, until the runs end")
     args = parser.parse_args()
     if args.tensorboard:
         from lib.event_files import write_event_files  # it loads PyTorch, which is slow
@@ -230,10 +185,14 @@ def main() -> None:
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(path) for path in args.runs]
-    runs = {name: Metrics(path) for name, path in zip(names, args.runs, strict=True)}
-    agreements = {
-        name: agreement_of(folder, runs[name], args) for name, folder in zip(names, folders, strict=True)
-    }
+    runs, agreements = {}, {}
+    for name, path, folder in zip(names, args.runs, folders, strict=True):
+        runs[name] = Metrics(path)
+        try:
+            if runs[name].layers and not args.no_agreement:
+                agreements[name] = measure_agreement(args.trainer, folder, args.data)
+        except (ToolError, OSError) as error:  # the rest of the picture needs only the log
+            note(f"warning: {folder}: is drawn without its agreement: {error}")
     save_figure(draw(runs, args.x, agreements), args.out)
     print(args.out)
 

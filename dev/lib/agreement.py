@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lib.metrics import Floats
-from lib.trainer_io import CHECKPOINT, ToolError, read_tensors, run_trainer
+from lib.trainer_io import CHECKPOINT, ToolError, note, read_tensors, run_trainer
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,6 @@ class Agreement:
     step: Floats
     share: Floats  # [steps, layers], of the picks
     chance: Floats  # [steps, layers], what the loads alone would give
-
-
-def kept_weights(folder: Path) -> dict[int, Path]:
-    names = (re.fullmatch(r"weights-step-(\d+)\.safetensors", path.name) for path in folder.iterdir())
-    return {int(name[1]): folder / name[0] for name in names if name}
 
 
 def largest_file(metadata: dict[str, str]) -> Path:
@@ -35,9 +30,13 @@ def largest_file(metadata: dict[str, str]) -> Path:
 
 def measure_agreement(trainer: Path, folder: Path, data: Path | None) -> Agreement | None:
     """Returns None if there are not two steps to compare."""
+    names = (re.fullmatch(r"weights-step-(\d+)\.safetensors", path.name) for path in folder.iterdir())
+    if not (kept := {int(name[1]): folder / name[0] for name in names if name}):
+        return None
+    note(f"{folder}: comparing the routing of {len(kept)} kept steps")
     metadata = read_tensors(folder, prefixes=())[1]
     # A run in progress may have kept weights that are later than its checkpoint.
-    models = kept_weights(folder) | {int(metadata["step"]): folder / CHECKPOINT}
+    models = kept | {int(metadata["step"]): folder / CHECKPOINT}
     *earlier, last = sorted(models)
     if not earlier:
         return None
