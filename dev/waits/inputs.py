@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,7 @@ from lib.token_table import load_tokenizer
 from lib.trainer_io import CHECKPOINT, ToolError, flags, read_tensors
 from waits.timing import run
 
-DOCUMENT_CHARACTERS = 2000
-LEAST_TRAINING = {"batch": 1, "seq-len": 8, "steps": 1, "eval-batches": 20}
+PROMPT = "Chapter 1. The history of the city begins"
 
 
 class Inputs:
@@ -27,7 +25,6 @@ class Inputs:
         self.args, self.folder, self.is_small = args, folder, size == "small"
         self.preset = "tiny" if self.is_small else "small"
         self.model_name = "`tiny`" if self.is_small else Path(args.model).name
-        self.megabytes = min(1, args.megabytes) if self.is_small else args.megabytes
 
     def command(self, name: str, options: Mapping[str, object]) -> list[object]:
         return [self.args.trainer.absolute(), name, *flags({**options, "threads": self.args.threads})]
@@ -37,16 +34,20 @@ class Inputs:
         given = {"preset": self.preset, "data": self.args.text, **self.args.shape, **options}
         return [*self.command("train", given), "--out"]
 
-    @cached_property
-    def shortest_run(self) -> Path:
-        run([*self.training(LEAST_TRAINING), self.folder / "shortest"])
-        return self.folder / "shortest"
+    def greedy(self, length: int) -> list[object]:
+        options = {"checkpoint": self.checkpoint, "prompt": PROMPT, "temperature": 0, "length": length}
+        return self.command("sample", options)
 
-    @cached_property
+    def trained(self, name: str, options: Mapping[str, object]) -> Path:
+        """A checkpoint of the preset."""
+        if not (self.folder / name).exists():
+            run([*self.training(options), self.folder / name])
+        return self.folder / name / CHECKPOINT
+
+    @property
     def preset_checkpoint(self) -> Path:
         """After one step, with the preset's own batch and context."""
-        run([*self.training({"steps": 1, "eval-batches": 1}), self.folder / "preset"])
-        return self.folder / "preset" / CHECKPOINT
+        return self.trained("preset", {"steps": 1, "eval-batches": 1})
 
     @cached_property
     def source(self) -> str:
@@ -61,11 +62,6 @@ class Inputs:
         """The model's weights alone."""
         hf.import_model(self.source, self.folder / CHECKPOINT, experts=None, top_k=2)
         return self.folder / CHECKPOINT
-
-    @cached_property
-    def gguf(self) -> Path:
-        hf.export_model(self.checkpoint, self.folder / "model.gguf", as_gguf=True)
-        return self.folder / "model.gguf"
 
     @cached_property
     def transformers_model(self) -> Any:
@@ -86,11 +82,3 @@ class Inputs:
         path = self.folder / f"tokens-{least}.npy"
         np.save(path, np.resize(np.array(ids, np.int32), -(-least // seq_len) * seq_len + 1))
         return path, seq_len
-
-    @cached_property
-    def documents(self) -> list[str]:
-        """The text in pieces, over and over."""
-        starts = range(0, len(self.text), DOCUMENT_CHARACTERS)
-        pieces = [self.text[start : start + DOCUMENT_CHARACTERS] for start in starts]
-        count = len(pieces) * self.megabytes * 1e6 / max(1, len(self.text.encode()))
-        return list(islice(cycle(pieces), max(1, round(count))))

@@ -4,10 +4,9 @@ import json
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import cycle, islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,18 +14,19 @@ import numpy as np
 import torch
 from transformers.utils import logging
 
-from hf import failing_as
+from hf import export_model, failing_as
 from lib.token_table import load_tokenizer
 from lib.tokenizer_files import read_tokenizer_json
-from lib.trainer_io import CHECKPOINT, ROOT, ToolError, flags, note, print_table
+from lib.trainer_io import ROOT, ToolError, flags, note, print_table
 from peers.peer import hold_freed_memory
 from waits import rivals
-from waits.inputs import LEAST_TRAINING, Inputs
+from waits.inputs import PROMPT, Inputs
 from waits.timing import Cost, Job, run, run_beyond, run_to_disk, sync_seconds, synced_copy, take_turns
 
 HEADING = ["Task", "Input", "Ours", "Peer or baseline", "Its time", "Ratio", "Our peak MB"]
-PROMPT = "Chapter 1. The history of the city begins"
 NEW_TOKENS = 64
+DOCUMENT_CHARACTERS = 2000
+LEAST_TRAINING = {"batch": 1, "seq-len": 8, "steps": 1, "eval-batches": 20}
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,6 @@ class Contest:
     input: str
     ours: Job
     peers: dict[str, Job]
-    check: Callable[[list[Cost]], None] = lambda _: None
-
-
-def against_a_copy(task: str, name: str, ours: Job, file: Path, x: Inputs) -> Contest:
-    baseline = partial(synced_copy, file, x.folder)
-    return Contest(task, f"{name}, {file.stat().st_size / 1e6:,.0f} MB", ours, {"a synced copy": baseline})
 
 
 def require_same_loss(costs: list[Cost]) -> None:
@@ -61,18 +55,13 @@ def evaluating(x: Inputs) -> Contest:
     name = f"{x.model_name}, {len(np.load(tokens)) - 1:,} tokens"
     ours = partial(run_beyond, whole, shortest)
     task = " ".join(["eval", *flags(chosen)])
-    return Contest(f"`{task}`", name, ours, {"transformers": peer}, require_same_loss)
-
-
-def greedy(x: Inputs, length: int) -> list[object]:
-    options = {"checkpoint": x.checkpoint, "prompt": PROMPT, "temperature": 0, "length": length}
-    return x.command("sample", options)
+    return Contest(f"`{task}`", name, ours, {"transformers": peer})
 
 
 def sampling(x: Inputs) -> Contest:
     # A few of the small model's tokens would be lost in the noise of starting.
     length = 2048 if x.is_small else NEW_TOKENS
-    whole, shortest = greedy(x, 1 + length), greedy(x, 1)
+    whole, shortest = x.greedy(1 + length), x.greedy(1)
 
     def ours() -> Cost:
         cost = run_beyond(whole, shortest)
@@ -83,7 +72,8 @@ def sampling(x: Inputs) -> Contest:
     peers = {"transformers": generate}
     if x.args.llama:
         threads = {1, x.args.threads} if x.is_small else {x.args.threads}
-        peers["llama.cpp"] = partial(rivals.llama_token, x.args.llama, x.gguf, prompt, NEW_TOKENS, threads)
+        export_model(x.checkpoint, gguf := x.folder / "model.gguf", as_gguf=True)
+        peers["llama.cpp"] = partial(rivals.llama_token, x.args.llama, gguf, prompt, NEW_TOKENS, threads)
     else:
         note("  llama.cpp is left out: `make bench` installs it with micromamba, or give --llama")
     return Contest("`sample`, a token", x.model_name, ours, peers)
@@ -97,54 +87,43 @@ def inspecting(x: Inputs) -> Contest:
     return Contest("`inspect`", name, ours, {"our `eval`": baseline})
 
 
-def starting(x: Inputs) -> Contest:
-    ours = partial(run, greedy(x, 1))
-    return against_a_copy("Start-up, to a first token", x.model_name, ours, x.checkpoint, x)
-
-
-def saving(x: Inputs) -> Contest:
-    ours = partial(run_to_disk, x.training(LEAST_TRAINING), x.folder)
-    return against_a_copy("A step, from start to save", f"`{x.preset}`", ours, x.shortest_run / CHECKPOINT, x)
-
-
-def resuming(x: Inputs) -> Contest:
-    ours = partial(run, x.command("train", {"resume": x.shortest_run}))
-    return against_a_copy("Resuming", f"`{x.preset}`", ours, x.shortest_run / CHECKPOINT, x)
-
-
 def preparing(x: Inputs) -> Contest:
-    tokenizer = read_tokenizer_json(x.args.model)  # the large model's, for both sizes of text
-    saved, documents = x.folder / "tokenizer.json", x.folder / "documents.jsonl"
+    """On the text in pieces, over and over, with the large model's tokenizer for both sizes."""
+    megabytes = 1 if x.is_small else x.args.megabytes
+    pieces = [x.text[at : at + DOCUMENT_CHARACTERS] for at in range(0, len(x.text), DOCUMENT_CHARACTERS)]
+    count = len(pieces) * megabytes * 1e6 / max(1, len(x.text.encode()))
+    documents = list(islice(cycle(pieces), max(1, round(count))))
+    tokenizer = read_tokenizer_json(x.args.model)
+    saved, records = x.folder / "tokenizer.json", x.folder / "documents.jsonl"
     tokenizer.save(str(saved))
-    with documents.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in x.documents)
-    command = [sys.executable, ROOT / "data/prepare.py", documents, "--tokenizer", saved, "--out"]
-    peer = partial(rivals.tokenizers_batches, tokenizer, x.documents)
+    with records.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
+    command = [sys.executable, ROOT / "data/prepare.py", records, "--tokenizer", saved, "--out"]
+    peer = partial(rivals.tokenizers_batches, tokenizer, documents)
     ours = partial(run_to_disk, command, x.folder)
-    return Contest("`prepare.py`", f"{x.megabytes:g} MB of text", ours, {"`tokenizers`' batch call": peer})
+    return Contest("`prepare.py`", f"{megabytes:g} MB of text", ours, {"`tokenizers`' batch call": peer})
 
 
-def importing(x: Inputs) -> Contest:
-    ours = partial(run_to_disk, [sys.executable, ROOT / "dev/hf.py", "import", x.source], x.folder)
-    return against_a_copy("Import", x.model_name, ours, x.checkpoint, x)
+def moving_a_model(row: str, x: Inputs) -> Contest:
+    """The other rows mostly read or write one file, so their baseline is a copy of it."""
+    if row in ("save", "resume"):
+        name, file = f"`{x.preset}`", x.trained("shortest", LEAST_TRAINING)
+    else:
+        name, file = x.model_name, x.checkpoint
+    if row == "start-up":
+        task, ours = "Start-up, to a first token", partial(run, x.greedy(1))
+    elif row == "save":
+        task, ours = "A step, from start to save", partial(run_to_disk, x.training(LEAST_TRAINING), x.folder)
+    elif row == "resume":
+        task, ours = "Resuming", partial(run, x.command("train", {"resume": file.parent}))
+    else:
+        command = [sys.executable, ROOT / "dev/hf.py", row, x.source if row == "import" else file]
+        task, ours = row.capitalize(), partial(run_to_disk, command, x.folder)
+    copy = partial(synced_copy, file, x.folder)
+    return Contest(task, f"{name}, {file.stat().st_size / 1e6:,.0f} MB", ours, {"a synced copy": copy})
 
 
-def exporting(x: Inputs) -> Contest:
-    ours = partial(run_to_disk, [sys.executable, ROOT / "dev/hf.py", "export", x.checkpoint], x.folder)
-    return against_a_copy("Export", x.model_name, ours, x.checkpoint, x)
-
-
-CONTESTS = {
-    "eval": evaluating,
-    "sample": sampling,
-    "inspect": inspecting,
-    "start-up": starting,
-    "save": saving,
-    "resume": resuming,
-    "prepare": preparing,
-    "import": importing,
-    "export": exporting,
-}
+CONTESTS = {"eval": evaluating, "sample": sampling, "inspect": inspecting, "prepare": preparing}
 
 
 def duration(seconds: float) -> str:
@@ -174,10 +153,11 @@ def time_waits(args: Namespace) -> None:
             note(f"timing {row}, {size}")
             inputs.folder.mkdir(exist_ok=True)
             with failing_as(f"cannot make the {size} input of {row}"):
-                contest = CONTESTS[row](inputs)
+                contest = CONTESTS[row](inputs) if row in CONTESTS else moving_a_model(row, inputs)
             sync_seconds(inputs.folder)  # or the disk would write the inputs in the first job's time
             jobs = [contest.ours, *contest.peers.values()]
             costs = take_turns(jobs, args.rounds, args.row_seconds)
-            contest.check(costs)
+            if row == "eval":
+                require_same_loss(costs)
             rows += table_rows(contest, costs)
     print_table("Other commands. The ratio is the peer's time over ours", rows)
