@@ -36,12 +36,12 @@ from lib.trainer_io import (
     run_trainer,
     trainer_parser,
 )
-from peers.lineup import PEERS, SHAPE, VARIANTS, gpu_peers
+from peers.peer import PEERS, SHAPE, VARIANTS
 from peers.race import Runner, Schedule, race
-from waits.options import add_options
 
 PRESETS = ["tiny", "small", "fine", "base", "nano"]
 PARTS = ["peers", "router", "batch", "waits"]
+WAITS = ["eval", "sample", "inspect", "start-up", "save", "resume", "prepare", "import", "export"]
 SHARES_A_CARD = 2e9  # the bytes of the largest model that races all its peers at once on a GPU
 ENDLESS = {"lr": 3e-4, "steps": 10**9}  # a race ends its runners itself
 
@@ -119,6 +119,11 @@ def handicap() -> str:
 
 
 def best_peers(options: Options, args: Namespace) -> list[str]:
+    if args.device == "cuda" and torch.cuda.get_device_capability() >= (9, 0):
+        return ["lean-grouped", "lean-grouped-compile-graphs", "lean-grouped-compile-cudnn-graphs"]
+    if args.device == "cuda":
+        # Before Hopper, torch._grouped_mm is a loop too, which ours may beat and no graph can hold.
+        return ["lean-loop", "lean-grouped", "hf-grouped", "lean-grouped-compile"]
     trials = [peer_runner(name, options, args) for name in PEERS]
     for trial in trials:
         race_alone(trial, replace(args.schedule, rounds=2))
@@ -132,15 +137,11 @@ def cpu_has_bf16() -> bool:
 
 def peers_by_precision(options: Options, args: Namespace) -> dict[str, list[Runner]]:
     """PyTorch cannot train in integers, so those meet all that it does have on this machine."""
-    on_gpu = args.device == "cuda"
-    usual = ["bf16"] if on_gpu else ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]
+    usual = ["bf16"] if args.device == "cuda" else ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]
     peers: dict[str, list[Runner]] = {}
     for name in [args.precision] if args.precision in ("fp32", "bf16") else usual:
         own = options | {"precision": name}
-        impls = args.peers or (
-            gpu_peers(torch.cuda.get_device_capability()) if on_gpu else best_peers(own, args)
-        )
-        runners = [peer_runner(impl, own, args) for impl in impls]
+        runners = [peer_runner(impl, own, args) for impl in args.peers or best_peers(own, args)]
         peers[name] = [replace(r, name=f"{r.name} in {name}") for r in runners] if peers else runners
     return peers
 
@@ -278,7 +279,13 @@ def parse_arguments() -> Namespace:
     add("--vocab-size", type=positive, default=256, help="any but 256 means random tokens")
     for name in SHAPE:
         add(f"--{name}", type=positive, metavar="N", help="instead of the preset's")
-    add_options(parser)
+    add = parser.add_argument_group("--parts waits").add_argument
+    add("--rows", nargs="+", choices=WAITS, default=WAITS, help="what to time (all)")
+    add("--sizes", nargs="+", choices=["small", "large"], default=["small", "large"], help="of inputs (both)")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a hub name (%(default)s)")
+    add("--megabytes", type=positive, default=200, help="of prepare.py's large input (200)")
+    add("--llama", type=Path, metavar="PATH", help="llama.cpp's llama-bench (`make bench` gives it)")
+    add("--disk", type=Path, default=ROOT / "build", help="a folder on the disk that is timed (build)")
     args = parser.parse_args()
     args.parts = args.parts or ["peers", "router", "batch", *(["waits"] if args.device == "cpu" else [])]
     args.text = args.data or ROOT / "train_moe.c"  # for the other commands; steps may take random tokens

@@ -38,7 +38,14 @@ from lib.architecture import Architecture
 from lib.hf_families import to_config
 from lib.hf_names import mixtral_state
 from peers import peer_experts
-from peers.lineup import ATTENTION_BACKENDS, PEERS, SHAPE, VARIANTS
+
+SHAPE = ("layers", "dim", "heads", "head-size", "experts", "top-k", "expert-dim", "batch", "seq-len")
+EAGER_PEERS = ["lean-loop", "lean-grouped", "hf-eager", "hf-grouped"]
+PEERS = EAGER_PEERS + [f"{name}-compile" for name in EAGER_PEERS]
+ATTENTION_BACKENDS = ["flash", "cudnn", "efficient"]
+LEAN_PEERS = [name for name in PEERS if name.startswith("lean")]
+VARIANTS = [f"{name}-{backend}" for name in LEAN_PEERS for backend in ATTENTION_BACKENDS]
+VARIANTS += [f"lean-grouped-compile{backend}-graphs" for backend in ("", "-cudnn")]
 
 AUX_WEIGHT = 0.01  # as transformers counts it, pooled over the layers
 NORM_EPS = 1e-5

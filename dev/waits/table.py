@@ -24,6 +24,7 @@ from waits.inputs import PROMPT, Inputs
 from waits.timing import Cost, Job, run, run_beyond, run_to_disk, sync_seconds, synced_copy, take_turns
 
 HEADING = ["Task", "Input", "Ours", "Peer or baseline", "Its time", "Ratio", "Our peak MB"]
+ROW_SECONDS = 6  # after which a row starts no new round
 NEW_TOKENS = 64
 DOCUMENT_CHARACTERS = 2000
 LEAST_TRAINING = {"batch": 1, "seq-len": 8, "steps": 1, "eval-batches": 20}
@@ -156,7 +157,7 @@ def time_waits(args: Namespace) -> None:
                 contest = CONTESTS[row](inputs) if row in CONTESTS else moving_a_model(row, inputs)
             sync_seconds(inputs.folder)  # or the disk would write the inputs in the first job's time
             jobs = [contest.ours, *contest.peers.values()]
-            costs = take_turns(jobs, args.rounds, args.row_seconds)
+            costs = take_turns(jobs, args.rounds, ROW_SECONDS)
             if row == "eval":
                 require_same_loss(costs)
             rows += table_rows(contest, costs)

@@ -9,7 +9,7 @@ import torch
 
 import bench
 from lib.trainer_io import flags
-from peers import lineup, peer
+from peers import peer
 from peers.race import Runner, Schedule, race
 
 SHAPE = {"layers": 2, "dim": 32, "heads": 2, "experts": 4, "top-k": 2, "expert-dim": 16, "batch": 2}
@@ -23,7 +23,7 @@ def losses(text, **options):
     return list(peer.train(o, peer.build(o)))
 
 
-@pytest.mark.parametrize("impl", lineup.EAGER_PEERS)
+@pytest.mark.parametrize("impl", peer.EAGER_PEERS)
 def test_peers_train_the_same_model(impl, text):
     expected = losses(text, impl="hf-eager")
     assert expected[-1] < expected[0] - 0.5
@@ -83,7 +83,7 @@ def test_the_best_peers_race(tool, monkeypatch, capsys):
     monkeypatch.setattr(bench, "peer_runner", stand_in)
     monkeypatch.setattr(bench, "cpu_has_bf16", lambda: False)
     tool(bench, *QUICK, "--parts", "peers")
-    assert started == [*lineup.PEERS, "lean-grouped", "hf-eager-compile"]
+    assert started == [*peer.PEERS, "lean-grouped", "hf-eager-compile"]
     assert re.search(r"lean-grouped +\| 32,000", capsys.readouterr().out)
 
 
