@@ -238,32 +238,28 @@ def time_routers(options: Options, args: Namespace) -> list[str]:
 
 
 def time_batches(options: Options, args: Namespace) -> list[str]:
-    batch = max(1, options["batch"] // 10) if args.device == "cuda" else options["batch"]
+    batch = options["batch"]
     runners = [trainer_runner(f"batch {b}", options | {"batch": b}, args) for b in (batch, 10 * batch)]
     cells = race_pair(runners, replace(args.schedule, rounds=min(2, args.rounds)))
     return [*cells, f"{batch} and {10 * batch}"]
 
 
 def compare_with_itself(presets: dict[str, Options], args: Namespace) -> None:
-    title = "microseconds a token"
-    if args.device == "cuda":  # two models must fit at once
-        cut_down = {"layers": 1, "vocab-size": 256, "data": random_tokens(args.scratch, 256)}
-        presets = {preset: options | cut_down for preset, options in presets.items()}
-        title += ", with one layer and a vocabulary of 256"
     if "router" in args.parts:
         heading = ["Preset", "Balanced", "Collapsed", "Ratio", "Top load, balanced", "Top load, collapsed"]
         rows = [[preset, *time_routers(options, args)] for preset, options in presets.items()]
-        print_table(f"A collapsed router, in {title}", [heading, *rows])
+        print_table("A collapsed router, in microseconds a token", [heading, *rows])
     if "batch" in args.parts:
+        heading = ["Preset", "1x", "10x", "Ratio", "Batches"]
         rows = [[preset, *time_batches(options, args)] for preset, options in presets.items()]
-        print_table(f"Ten times the batch, in {title}", [["Preset", "1x", "10x", "Ratio", "Batches"], *rows])
+        print_table("Ten times the batch, in microseconds a token", [heading, *rows])
 
 
 def parse_arguments() -> Namespace:
     parser = trainer_parser(__doc__)
     add = parser.add_argument
     add("--preset", nargs="+", choices=PRESETS, default=["tiny", "small", "fine"])
-    add("--parts", nargs="+", choices=PARTS, help="what to measure (all, except waits on cuda)")
+    add("--parts", nargs="+", choices=PARTS, help="what to measure (all, or on cuda only peers)")
     add("--peers", nargs="+", choices=PEERS + VARIANTS, metavar="NAME", help="see dev/peers/peer.py --help")
     add("--rounds", type=positive, default=4, help="turns for each runner (4)")
     add("--seconds", type=float, default=2, help="of a turn (2)")
@@ -287,7 +283,7 @@ def parse_arguments() -> Namespace:
     add("--llama", type=Path, metavar="PATH", help="llama.cpp's llama-bench (`make bench` gives it)")
     add("--disk", type=Path, default=ROOT / "build", help="a folder on the disk that is timed (build)")
     args = parser.parse_args()
-    args.parts = args.parts or ["peers", "router", "batch", *(["waits"] if args.device == "cpu" else [])]
+    args.parts = args.parts or (PARTS if args.device == "cpu" else ["peers"])
     args.text = args.data or ROOT / "train_moe.c"  # for the other commands; steps may take random tokens
     args.shape = {name: value for name in SHAPE if (value := getattr(args, name.replace("-", "_")))}
     if args.vocab_size > 1 << 16:
@@ -303,10 +299,9 @@ def parse_arguments() -> Namespace:
 def main() -> None:
     args = parse_arguments()
     with TemporaryDirectory(prefix="bench-") as scratch:
-        args.scratch = Path(scratch)
         is_text = args.data and args.vocab_size == 256
         print(f"{describe_machine(args)}; {args.data if is_text else 'random tokens'}", flush=True)
-        args.data = args.data if is_text else random_tokens(args.scratch, args.vocab_size)
+        args.data = args.data if is_text else random_tokens(Path(scratch), args.vocab_size)
         presets = {preset: preset_options(preset, args) for preset in args.preset}
         for preset, options in presets.items() if "peers" in args.parts else ():
             note(f"timing {preset}")
