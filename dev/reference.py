@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from fractions import Fraction
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self, get_args
 
 import torch
 from torch import Tensor
@@ -33,16 +33,6 @@ QUINTICS = {
 }
 # The options that the weights' shapes tell.
 SHAPES = {"dim", "head_size", "expert_dim", "shared_experts", "dense_dim", "vocab_size"}
-# The values that are written out below. Any other must not pass for one of them.
-CHOICES = {
-    "gate": ("softmax", "sigmoid"),
-    "routing": ("token", "expert"),
-    "expert_type": ("swiglu", "gelu"),
-    "drop_order": ("gate", "position"),
-    "aux_scope": ("micro-batch", "sequence", "step"),
-    "optimizer": ("adamw", "muon"),
-    "schedule": ("cosine", "wsd"),
-}
 
 
 @dataclass(frozen=True)
@@ -52,16 +42,16 @@ class Options:
     kv_heads: int
     experts: int
     top_k: int
-    expert_type: str
+    expert_type: Literal["swiglu", "gelu"]
     tie_embeddings: bool
     rope_theta: float
     norm_eps: float
     aux_weight: float
     z_weight: float
     capacity_factor: Fraction  # exact, so that 1.1 x 10 is 11
-    drop_order: str
-    routing: str
-    gate: str
+    drop_order: Literal["gate", "position"]
+    routing: Literal["token", "expert"]
+    gate: Literal["softmax", "sigmoid"]
     renormalize: bool
     bias_rate: float
     steps: int
@@ -74,7 +64,7 @@ class Options:
     qk_norm: bool = False
     dense_layers: int = 0
     gate_scale: float = 1
-    optimizer: str = "adamw"
+    optimizer: Literal["adamw", "muon"] = "adamw"
     muon_experts: bool = True
     muon_iterations: int = 5
     muon_momentum: float = 0.95
@@ -82,22 +72,21 @@ class Options:
     embed_lr_scale: float = 1
     beta1: float = 0.9
     beta2: float = 0.95
-    schedule: str = "cosine"
+    schedule: Literal["cosine", "wsd"] = "cosine"
     decay_share: float = 0.2
     final_lr: float = 0.1
-    aux_scope: str = "micro-batch"
-
-    def __post_init__(self) -> None:
-        for name, known in CHOICES.items():
-            if (value := getattr(self, name)) not in known:
-                raise ToolError(f"the reference lacks --{name.replace('_', '-')} {value}")
+    aux_scope: Literal["micro-batch", "sequence", "step"] = "micro-batch"
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Self:
         needed = set(filter(None, metadata.get("output_options", "").replace("-", "_").split(",")))
         if unknown := needed - SHAPES - {field.name for field in fields(cls)}:
             raise ToolError(f"the model's output depends on {min(unknown)}, which the reference lacks")
-        return cls(**parse_fields(cls, metadata))
+        values = parse_fields(cls, metadata)
+        for name, value in values.items():  # an unknown choice must not pass for one of those below
+            if (known := get_args(cls.__annotations__[name])) and value not in known:
+                raise ToolError(f"the reference lacks --{name.replace('_', '-')} {value}")
+        return cls(**values)
 
 
 @dataclass

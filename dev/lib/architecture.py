@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import combinations
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
@@ -99,9 +99,9 @@ def as_text(value: object) -> str:
 
 
 def parse_fields(cls: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Each field of a dataclass that a checkpoint's metadata gives, as that field's type."""
+    """Each field of a dataclass that a checkpoint's metadata gives, as its type. A Literal stays text."""
     return {
-        name: text == "yes" if kind is bool else kind(text)
+        name: text == "yes" if kind is bool else text if get_args(kind) else kind(text)
         for name, kind in cls.__annotations__.items()
         if (text := metadata.get(name.replace("_", "-"))) is not None
     }
