@@ -16,12 +16,13 @@ import numpy as np
 from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging
 
 from lib import hf_settings
 from lib.architecture import MODEL_KEYS, Architecture, Model, convert, with_one_ffn
 from lib.gguf_file import write_gguf
-from lib.hf_families import FAMILIES, MAX_EXPERTS, family_for, from_config, importable_family, to_config
+from lib.hf_families import IMPORTABLE, MAX_EXPERTS, family_for, from_config, to_config
 from lib.hf_import import open_model, upcycle
 from lib.hf_names import all_names, factor, parts
 from lib.tensor_files import find_file, list_tensors, require_shapes, write_safetensors
@@ -95,7 +96,7 @@ def export_config(a: Architecture, settings: hf_settings.Settings) -> dict[str, 
     # transformers 4 reads RoPE's settings from the top level, and 5 from rope_parameters.
     rope = {name: config[name] for name in ("rope_theta", "partial_rotary_factor") if name in config}
     config["rope_parameters"] = {"rope_type": "default", **rope}
-    config |= {"architectures": [FAMILIES[model_type].class_name], "dtype": "float32"}
+    config |= {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]], "dtype": "float32"}
     AutoConfig.for_model(**config)  # the class has its own checks
     return config
 
@@ -120,7 +121,7 @@ def export_folder(
         (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
         if (padding := a.vocab_size - tokenizer.get_vocab_size()) > 0:
             note(f"note: unlike train_moe, transformers may draw the {padding} ids past the tokenizer's last")
-    return FAMILIES[model_type].class_name
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
 
 
 def export_model(checkpoint: Path, out: Path, as_gguf: bool) -> None:
@@ -172,7 +173,8 @@ def import_model(name: str, out: Path, experts: int | None, top_k: int) -> None:
         original, _ = PreTrainedConfig.get_config_dict(source)
         if not original:
             raise ToolError(f"{name}: has no config.json")
-        importable_family(original.get("model_type"))
+        if (model_type := original.get("model_type")) not in IMPORTABLE:
+            raise ToolError(f"model_type is {model_type}; only {', '.join(IMPORTABLE)} can be imported")
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         a = from_config(config)
         if experts and not a.dense:

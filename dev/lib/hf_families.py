@@ -30,13 +30,11 @@ QWEN_SHARED = {**ffn("shared_", "mlp.shared_expert"), "shared_gate": ("mlp.share
 
 @dataclass(frozen=True)
 class Family:
-    class_name: str
     only: Traits  # what it cannot vary
     fields: Mapping[str, str] = field(default_factory=dict)  # our option, and its name in their config
     settings: Mapping[str, Any] = field(default_factory=dict)  # what their config must say, to be our model
     names: Names = field(default_factory=dict)  # as the hub's files have them
     in_memory: Names = field(default_factory=lambda: IN_MEMORY)  # transformers 5 can save these instead
-    importable: bool = True
 
 
 COMMON_FIELDS = {
@@ -63,12 +61,11 @@ AS_LLAMA = {"dense": True, "qk_norm": False}
 SOFTMAX = {"dense": False, "gate": "softmax", "router_bias": False}
 AS_MIXTRAL = SOFTMAX | {"renormalize": True, "qk_norm": False, "shared_experts": 0, "dense_layers": 0}
 
-# By model_type. Export takes the first that fits, unless the model came from another that still does.
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM", AS_LLAMA | {"heads_divide_dim": True}, DENSE_FIELDS),
-    "qwen3": Family("Qwen3ForCausalLM", {"dense": True, "qk_norm": True}, DENSE_FIELDS),
+# By model_type.
+IMPORTABLE = {
+    "llama": Family(AS_LLAMA | {"heads_divide_dim": True}, DENSE_FIELDS),
+    "qwen3": Family({"dense": True, "qk_norm": True}, DENSE_FIELDS),
     "mixtral": Family(
-        "MixtralForCausalLM",
         AS_MIXTRAL,
         MIXTRAL_FIELDS,
         names={
@@ -77,21 +74,18 @@ FAMILIES = {
         },
     ),
     "granitemoe": Family(
-        "GraniteMoeForCausalLM",
         AS_MIXTRAL,
         MIXTRAL_FIELDS,
         names=fused("router.layer", "input_linear.weight", "output_linear.weight", "block_sparse_moe"),
         in_memory=fused("router", "experts.gate_up_proj", "experts.down_proj", "block_sparse_moe"),
     ),
     "qwen3_moe": Family(
-        "Qwen3MoeForCausalLM",
         SOFTMAX | {"qk_norm": True, "shared_experts": 0},
         QWEN_FIELDS,
         {"decoder_sparse_step": 1},
         PER_EXPERT,
     ),
     "glm4_moe": Family(
-        "Glm4MoeForCausalLM",
         {"dense": False, "gate": "sigmoid"},
         TWO_WIDTHS
         | {"experts": "n_routed_experts", "top_k": "num_experts_per_tok", "renormalize": "norm_topk_prob"}
@@ -100,34 +94,29 @@ FAMILIES = {
         {"n_group": 1, "topk_group": 1, "partial_rotary_factor": 1.0},
         WITH_SHARED | {"router_bias": ("mlp.gate.e_score_correction_bias",)},
     ),
-    # The rest serve only for export. Their published models mostly have parts that we lack.
-    "mistral": Family(
-        "MistralForCausalLM", AS_LLAMA, DENSE_FIELDS, {"sliding_window": None}, importable=False
-    ),
+}
+# Export takes the first that fits, unless the model came from another that still does. These further ones
+# serve only for export, since their published models mostly have parts that we lack.
+FAMILIES = IMPORTABLE | {
+    "mistral": Family(AS_LLAMA, DENSE_FIELDS, {"sliding_window": None}),
     "qwen2_moe": Family(
-        "Qwen2MoeForCausalLM",
         SOFTMAX | {"qk_norm": False},
         QWEN_SHARED_FIELDS,
         {"qkv_bias": False},
         PER_EXPERT | QWEN_SHARED,
-        importable=False,
     ),
     "qwen3_next": Family(
-        "Qwen3NextForCausalLM",
         SOFTMAX | {"qk_norm": True},
         QWEN_SHARED_FIELDS,
         {"full_attention_interval": 1, "partial_rotary_factor": 1.0},
         PER_EXPERT | QWEN_SHARED,
-        importable=False,
     ),
     "ernie4_5_moe": Family(
-        "Ernie4_5_MoeForCausalLM",
         {"dense": False, "gate": "softmax", "renormalize": True, "qk_norm": False},
         TWO_WIDTHS
         | {"experts": "moe_num_experts", "top_k": "moe_k", "aux_weight": "router_aux_loss_coef"}
         | {"shared_experts": "moe_num_shared_experts", "dense_layers": "moe_layer_start_index"},
         names=WITH_SHARED | {"router_bias": ("mlp.moe_statics.e_score_correction_bias",)},
-        importable=False,
     ),
 }
 
@@ -165,13 +154,6 @@ def to_config(model_type: str, a: Architecture) -> dict[str, Any]:
     return {"model_type": model_type, **config, **family.settings}
 
 
-def importable_family(model_type: str | None) -> Family:
-    known = [name for name, family in FAMILIES.items() if family.importable]
-    if model_type not in known:
-        raise ToolError(f"model_type is {model_type}; only {', '.join(known)} can be imported")
-    return FAMILIES[model_type]
-
-
 def require_supported(config: Any, family: Family) -> None:
     settings = config.to_dict() | config.rope_parameters
     if (settings.get("sliding_window") or 0) >= config.max_position_embeddings:
@@ -185,7 +167,7 @@ def require_supported(config: Any, family: Family) -> None:
 
 
 def from_config(config: Any) -> Architecture:
-    family = importable_family(config.model_type)
+    family = IMPORTABLE[config.model_type]
     require_supported(config, family)
     theirs = {**COMMON_FIELDS, **family.fields}
     o = {**family.only, **{ours: getattr(config, name, None) for ours, name in theirs.items()}}
