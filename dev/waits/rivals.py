@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,26 +35,16 @@ def transformers_eval(model: Any, tokens: Path, seq_len: int) -> Cost:
     return Cost(seconds, output=json.dumps({"loss": nats / (len(ids) - 1)}))
 
 
-class Arrivals:
-    """A streamer for generate(), which hands it the prompt and then each new token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: object) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        time.sleep(SPIN_SECONDS)
-
-
 @torch.inference_mode()
 def transformers_token(model: Any, prompt: list[int], length: int) -> Cost:
     """The mean of `length` greedy tokens after the first."""
-    arrivals, ids = Arrivals(), torch.tensor([prompt])
-    how = {"max_new_tokens": length + 1, "do_sample": False, "streamer": arrivals}
+    ids, times = torch.tensor([prompt]), []
+    # generate() hands a streamer the prompt, and then each new token.
+    streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    how = {"max_new_tokens": length + 1, "do_sample": False, "streamer": streamer}
     model.generate(ids, attention_mask=torch.ones_like(ids), **how)
-    _, first, *rest = arrivals.times
+    time.sleep(SPIN_SECONDS)
+    _, first, *rest = times
     if len(rest) < length:  # ours is the same text, so it would seem faster than it is
         raise ToolError(f"the model ends its text after {len(rest) + 1} tokens, too soon to time sampling")
     return Cost((rest[-1] - first) / length)
