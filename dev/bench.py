@@ -40,7 +40,7 @@ from peers.peer import PEERS, SHAPE, VARIANTS
 from peers.race import Runner, Schedule, race
 
 PRESETS = ["tiny", "small", "fine", "base", "nano"]
-PARTS = ["peers", "router", "batch", "waits"]
+PARTS = ["peers", "router", "waits"]
 WAITS = ["eval", "sample", "inspect", "start-up", "save", "resume", "prepare", "import", "export"]
 SHARES_A_CARD = 2e9  # the bytes of the largest model that races all its peers at once on a GPU
 ENDLESS = {"lr": 3e-4, "steps": 10**9}  # a race ends its runners itself
@@ -222,37 +222,14 @@ def busiest_load(runner: Runner) -> float:
     return float(np.mean(loads.max(1) / loads.mean(1)))
 
 
-def race_pair(runners: list[Runner], schedule: Schedule) -> list[str]:
-    """Each one's microseconds a token, and their ratio."""
-    race(runners, schedule)
-    require_success(runners)
-    first, second = (1e6 / runner.tokens_per_second for runner in runners)
-    return [f"{first:.3f}", f"{second:.3f}", f"{second / first:.2f}"]
-
-
 def time_routers(options: Options, args: Namespace) -> list[str]:
     with TemporaryDirectory(prefix="bench-") as folder:
         runners = steered_runners(options, args, Path(folder))
-        cells = race_pair(runners, args.schedule)
-    return [*cells, *(f"{busiest_load(runner):.2f}x even" for runner in runners)]
-
-
-def time_batches(options: Options, args: Namespace) -> list[str]:
-    batch = options["batch"]
-    runners = [trainer_runner(f"batch {b}", options | {"batch": b}, args) for b in (batch, 10 * batch)]
-    cells = race_pair(runners, replace(args.schedule, rounds=min(2, args.rounds)))
-    return [*cells, f"{batch} and {10 * batch}"]
-
-
-def compare_with_itself(presets: dict[str, Options], args: Namespace) -> None:
-    if "router" in args.parts:
-        heading = ["Preset", "Balanced", "Collapsed", "Ratio", "Top load, balanced", "Top load, collapsed"]
-        rows = [[preset, *time_routers(options, args)] for preset, options in presets.items()]
-        print_table("A collapsed router, in microseconds a token", [heading, *rows])
-    if "batch" in args.parts:
-        heading = ["Preset", "1x", "10x", "Ratio", "Batches"]
-        rows = [[preset, *time_batches(options, args)] for preset, options in presets.items()]
-        print_table("Ten times the batch, in microseconds a token", [heading, *rows])
+        race(runners, args.schedule)
+    require_success(runners)
+    balanced, collapsed = (1e6 / runner.tokens_per_second for runner in runners)
+    loads = (f"{busiest_load(runner):.2f}x even" for runner in runners)
+    return [f"{balanced:.3f}", f"{collapsed:.3f}", f"{collapsed / balanced:.2f}", *loads]
 
 
 def parse_arguments() -> Namespace:
@@ -306,7 +283,10 @@ def main() -> None:
         for preset, options in presets.items() if "peers" in args.parts else ():
             note(f"timing {preset}")
             compare_with_peers(preset, options, args)
-        compare_with_itself(presets, args)
+    if "router" in args.parts:
+        heading = ["Preset", "Balanced", "Collapsed", "Ratio", "Top load, balanced", "Top load, collapsed"]
+        rows = [[preset, *time_routers(options, args)] for preset, options in presets.items()]
+        print_table("A collapsed router, in microseconds a token", [heading, *rows])
     if "waits" in args.parts:
         from waits.table import time_waits  # its libraries are slow to load, and only needed here
 

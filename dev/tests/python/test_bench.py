@@ -69,7 +69,6 @@ def test_the_whole_report(tool, text, capsys, monkeypatch):
     output = capsys.readouterr().out
     assert re.search(r"tiny: [\d.]+x the speed of lean-loop, in 0\.\d+ of its memory", output)
     assert re.search(r"\| 1\.[01]\dx even +\| 2\.00x even", output)
-    assert "2 and 20" in output
 
 
 def test_the_best_peers_race(tool, monkeypatch, capsys):
