@@ -210,7 +210,7 @@ def build(o: Namespace) -> nn.Module:
 
 def as_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """A step that is taken first compiles the model and allocates the moments, which a capture may not do."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()
