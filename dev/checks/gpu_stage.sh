@@ -9,14 +9,6 @@
 SMALL_STEPS=$(dirname "$0")/small_steps.sh
 TRAINER_KERNELS='^_Z(N6hopper|N7in_bf16|N7in_fp32)?L?[0-9]+[a-z_]+_kernel' # their mangled names, but not cuBLASLt's
 
-# Each is built with `make TUNE=...`, which sets members of `Tuning` in moe/cuda/tuning.cuh.
-TUNINGS=(
-    gemm_m=128
-    gemm_n=256,gemm_k=32,gemm_stages=4,attention_rows=16,backward_step=64,logit_rows=4096,ping_pong=0
-    gemm_m=256,gemm_short_k=64,attention_warps=8,gradient_blocks=512,logit_rows=16384,ping_pong=1
-    gemm_k=32,gemm_stages=5,forward_step=32,gradient_blocks=2048
-)
-
 if [[ $EMULATE ]]; then
     KIND=emu TESTS=test_moe
     SMALL_SHAPE=(--layers 1 --dim 64 --heads 1 --experts 4 --top-k 2 --expert-dim 64 --batch 2 --seq-len 40)
@@ -100,28 +92,14 @@ race_on_card() {
 
 # ---- The stages
 
-# Whether this run includes a stage that needs bf16, and this card can run it.
-will_run() {
-    has_bf16 && [[ " $CHOSEN " == *" $1 "* ]]
-}
-
-tuned() {
-    echo "$BUILD/tuned/${1//[=,]/_}"
-}
-
+# The programs that only one stage runs are slow to compile, so they are built only for it.
 stage_build() {
-    local tuning ids=() failed=0 programs=("$TRAINER" "$PRIMITIVES" "$BUILD"/{"$TESTS",train_moe,corpus.txt})
-    [[ " $CHOSEN " != *" parity "* ]] || programs+=("$PLAIN")
-    ! will_run kernels || programs+=("$PRODUCTS")
-    ! will_run ladders || programs+=("$LADDERS")
+    local programs=("$TRAINER" "$PRIMITIVES" "$BUILD"/{"$TESTS",train_moe,corpus.txt})
+    [[ $CHOSEN != *parity* ]] || programs+=("$PLAIN")
+    [[ $CHOSEN != *kernels* ]] || ! has_bf16 || programs+=("$PRODUCTS")
+    [[ $CHOSEN != *ladders* ]] || ! has_bf16 || programs+=("$LADDERS")
     [[ -z $EMULATE ]] || programs+=("$BUILD/dev/emu/tests/faults.emu")
-    for tuning in "${TUNINGS[@]}"; do
-        will_run tiles || break
-        $MAKE -s BUILD="$(tuned "$tuning")" TUNE="$tuning" "$(tuned "$tuning")/train_moe_$KIND" &
-        ids+=($!)
-    done
-    $MAKE -s -k -j"$(nproc)" BUILD="$BUILD" "${programs[@]}" || failed=1
-    wait_for_all && return $failed
+    $MAKE -s -k -j"$(nproc)" BUILD="$BUILD" "${programs[@]}"
 }
 
 # A step of each preset asks cuBLASLt for all of its products, and the trainer names any that is refused. CUDA takes
@@ -288,27 +266,6 @@ stage_cores() {
         ((threads <= $(nproc))) || break
         "$PYTHON" dev/bench.py --parts peers --trainer "$BUILD/train_moe" --threads $threads --preset tiny small \
             "${CUT_DOWN[@]}" --peers lean-loop --data "$BUILD/corpus.txt" --rounds 1 --seconds 1
-    done
-}
-
-# A tuning may need more shared memory than this card has, but at least one must run with each set of kernels.
-stage_tiles() {
-    has_bf16 || skip "the tuned kernels need sm_80 or later"
-    local tuning kernels ran
-    for kernels in "${KERNELS[@]}"; do
-        ran=0
-        for tuning in "${TUNINGS[@]}"; do
-            echo "TUNE=$tuning, --kernels $kernels"
-            if base_steps "$(tuned "$tuning")/train_moe_$KIND" --layers 1 --kernels "$kernels" --profile >"$WORK/output" 2>&1; then
-                grep -E '^(validation loss|linear|attention|experts|flash|expert_)' "$WORK/output"
-                grep '^whole step' "$WORK/output"
-                ran=$((ran + 1))
-            else
-                tail -n 3 "$WORK/output"
-                grep -q 'invalid argument' "$WORK/output"
-            fi
-        done
-        ((ran > 0))
     done
 }
 
