@@ -16,7 +16,7 @@ PARTS=(
     [2]='resume:20 text:160 nccl:70 toys:220' # does it train?
     [3]='ladders:130 sanitizer:160 cores:140' # the rest
 )
-ONLY_IF_NAMED='shapes:100 counters:100' # for tuning
+ONLY_IF_NAMED='shapes:100' # for tuning
 
 : "${MAKE:=make}" "${BUILD:=build}" "${CUDA_HOME:=/usr/local/cuda}" "${PYTHON:=python3}"
 : "${REPORT:=$BUILD/gpu-check}" "${LIMIT:=$((${EMULATE:+10 *} 530))}"

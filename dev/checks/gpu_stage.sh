@@ -223,20 +223,6 @@ stage_profile() {
     for kernels in "${KERNELS[@]}"; do base_steps "$TRAINER" --kernels "$kernels" --profile; done
 }
 
-# The hardware's counters for one layer's kernels, and where each one's warps stall.
-stage_counters() {
-    PATH=$PATH:$CUDA_HOME/bin
-    [[ -z $EMULATE ]] && command -v ncu || skip "this needs a GPU, and Nsight Compute's ncu"
-    counted() {
-        OMP_WAIT_POLICY=passive ncu --clock-control none --section SpeedOfLight --section ComputeWorkloadAnalysis \
-            --section SourceCounters -k 'regex:gemm_kernel|flash|route|rmsnorm' -c 17 -o "$WORK/layer" "$TRAINER" "$@"
-    }
-    base_steps counted --layers 1 --steps 1 2>&1 | tee "$WORK/output" | tail -n 3 || true
-    ! grep -qE 'ERR_NVGPUCTRPERM|Failed to initialize the profiler' "$WORK/output" || skip "ncu may not read this GPU"
-    ncu -i "$WORK/layer.ncu-rep" --page raw --csv >"$LOGS/counters.csv"
-    ncu -i "$WORK/layer.ncu-rep" --page source --csv >"$LOGS/stalls.csv"
-}
-
 # Random tokens load the experts evenly, and text does not.
 stage_shapes() {
     timed text only_steps "$TRAINER" --preset base "${BASE[@]:4}" --data "$(real_text)" --steps $STEPS --warmup $((STEPS / 2))
