@@ -16,7 +16,6 @@ PARTS=(
     [2]='resume:20 text:160 nccl:70 toys:220' # does it train?
     [3]='ladders:130 sanitizer:160 cores:140' # the rest
 )
-ONLY_IF_NAMED='shapes:100' # for tuning
 
 : "${MAKE:=make}" "${BUILD:=build}" "${CUDA_HOME:=/usr/local/cuda}" "${PYTHON:=python3}"
 : "${REPORT:=$BUILD/gpu-check}" "${LIMIT:=$((${EMULATE:+10 *} 530))}"
@@ -28,7 +27,7 @@ refuse() {
 }
 
 declare -A shares
-for entry in ${PARTS[*]} $ONLY_IF_NAMED; do shares[${entry%:*}]=${entry#*:}; done
+for entry in ${PARTS[*]}; do shares[${entry%:*}]=${entry#*:}; done
 for name; do
     [[ $name == build || ${shares[$name]} ]] || refuse "there is no stage '$name'; the stages are build ${!shares[*]}"
 done

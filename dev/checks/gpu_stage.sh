@@ -16,7 +16,6 @@ if [[ $EMULATE ]]; then
     BASE=(--preset base --vocab-size 300 "${SMALL_SHAPE[@]}")
     DEVICE=cpu STEPS=4 TOYS=(tiny) CUT_DOWN=("${SMALL_SHAPE[@]}") MANY_EXPERTS=16
     PEERS=(--peers lean-grouped --seconds 0.1) ON_TEXT=("${TRAINING[@]}" --steps 20 --eval-every 10)
-    FINER=(--experts 8 --top-k 4) DENSE=(--experts 1 --top-k 1 --expert-dim 128)
 else
     KIND=cuda TESTS=test_moe_cuda
     TRAINING=(--preset tiny)
@@ -24,7 +23,6 @@ else
     DEVICE=cuda STEPS=100 TOYS=(nano tiny fine small) CUT_DOWN=() MANY_EXPERTS=64
     PEERS=(--timeout $((SECONDS_LEFT * 2 / 3)) --seconds 1)
     ON_TEXT=(--minutes 2)
-    FINER=(--experts 128 --top-k 8 --expert-dim 256) DENSE=(--experts 1 --top-k 1 --expert-dim 2048)
     ((MEBIBYTES > 70000)) || BASE+=(--layers 3 --batch 8) # the whole model and its peers need an 80 GB card
 fi
 TRAINER=$BUILD/train_moe_$KIND
@@ -56,18 +54,6 @@ base_steps() {
 array.array("H", random.Random(0).choices(range(int(sys.argv[1])), k=1 << 20)).tofile(sys.stdout.buffer)' "${BASE[3]}" \
         >"$WORK/tokens.bin"
     only_steps "$1" "${BASE[@]}" --data "$WORK/tokens.bin" --steps 8 "${@:2}"
-}
-
-# timed NAME COMMAND... prints the median step of the run's second half, and keeps its log.
-timed() {
-    "${@:2}" >"$WORK/output" 2>&1 || { cat "$WORK/output" && return 1; }
-    cp "$WORK/run/metrics.jsonl" "$LOGS/$1.jsonl"
-    "$PYTHON" -c 'import json, statistics, sys
-steps = [json.loads(line) for line in sys.stdin if "step_ms" in line]
-ms, last = statistics.median(step["step_ms"] for step in steps[len(steps) // 2:]), steps[-1]
-busiest = max((max(layer["load"]) / statistics.mean(layer["load"]) for layer in last["layers"]), default=1)
-print("%-20s %9.2f ms a step, %9.0f tokens/s, last loss %.3f, busiest expert %.1fx"
-      % (sys.argv[1], ms, last["tokens"] / last["step"] / ms * 1e3, last["loss"], busiest))' "$1" <"$WORK/run/metrics.jsonl"
 }
 
 # Without DATA=, the text is 20 MB of Python's installed source.
@@ -162,8 +148,10 @@ stage_resume() {
 
 # Only a large model keeps every SM busy, where a race would show.
 stage_repeat() {
-    timed first base_steps "$TRAINER" --steps $STEPS
-    timed second base_steps "$TRAINER" --steps $STEPS
+    for run in first second; do
+        base_steps "$TRAINER" --steps $STEPS
+        cp "$WORK/run/metrics.jsonl" "$LOGS/$run.jsonl"
+    done
     compare_logs 0 "$LOGS"/{first,second}.jsonl
 }
 
@@ -221,15 +209,6 @@ stage_nccl() {
 stage_profile() {
     local kernels
     for kernels in "${KERNELS[@]}"; do base_steps "$TRAINER" --kernels "$kernels" --profile; done
-}
-
-# Random tokens load the experts evenly, and text does not.
-stage_shapes() {
-    timed text only_steps "$TRAINER" --preset base "${BASE[@]:4}" --data "$(real_text)" --steps $STEPS --warmup $((STEPS / 2))
-    timed dense-twin base_steps "$TRAINER" "${DENSE[@]}"
-    timed finer-experts base_steps "$TRAINER" "${FINER[@]}"
-    timed grad-accum-13 base_steps "$TRAINER" --grad-accum 13 --steps 4
-    timed recipe-fast base_steps "$TRAINER" --recipe fast
 }
 
 stage_ladders() {
