@@ -25,11 +25,6 @@ prepare: train_moe train_moe_f64 $(BUILD)/test_moe_sim $(BUILD)/train_moe_sim $(
 # Some tests start more threads than there are cores, and a thread that spins then holds up the one that it waits for.
 test $(CHECKS): export OMP_WAIT_POLICY = passive
 
-# TIMES=file logs the seconds of each command, with its target.
-ifdef TIMES
-SHELL = dev/checks/timed.sh $(TIMES) $@
-endif
-
 # With gcc's shared runtimes, each of the tests' thousands of commands would be slower to start and to end.
 SANITIZE = -g1 -fsanitize=address,undefined -fno-sanitize-recover=all $(call accepts,-static-libasan -static-libubsan)
 NVCC_STRICT = -Werror all-warnings -Xcompiler -Werror -Xptxas -Werror
