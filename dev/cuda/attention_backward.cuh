@@ -167,7 +167,7 @@ static const Variant backward[] = {
     {"mma_sync", tensor_cores, 3 * BF16_ROUNDING},
 };
 
-static void climb_backward(const char *shape, bool timed) {
+static void climb_backward() {
     size_t size = (size_t)N * A, queries = size / D;
     dy = random_input<bf16>(size);
     dqkv = tensor_of<bf16>(qkv.host.size());
@@ -184,8 +184,7 @@ static void climb_backward(const char *shape, bool timed) {
     attention_forward(y, lse, qkv.device, h);
     saved_y = downloaded(y, size);
     saved_lse = downloaded(lse, queries);
-    climb(shape, timed, {4.0 * N * A * (h.T + 1), 0}, N, {Output(dqkv, qkv_row_width(h))}, backward_reference,
-          backward);
+    climb({4 * size * (h.T + 1), 0}, N, {Output(dqkv, qkv_row_width(h))}, backward_reference, backward);
 }
 
 }  // namespace attention

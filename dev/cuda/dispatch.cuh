@@ -63,12 +63,31 @@ static __global__ void block_kernel(int *counts, Dispatch d, bool placing) {
     if (!placing && threadIdx.x == 0) counts[e] = done;
 }
 
+// Turns counts [chunks, E] into offsets within each expert's picks, and fills `start`.
+static __global__ void __launch_bounds__(1024)
+    scan_kernel(int *counts, int *start, int E, int chunks, int *arrivals) {
+    scan_columns(counts, start, E, chunks);
+    if (is_last_block(arrivals)) scan_totals(start, E);
+}
+
+static void counts_to_offsets(int chunks) {
+    ENQUEUE(scan_kernel, ceil_div(E, 32), block_for_rows(chunks, shape.E), 0, counts, routing.start, shape.E,
+            chunks, arrivals);
+}
+
 // `thread_per_expert` uses one SM, and goes through the tokens one by one because a place depends on the
 // picks before it. A prefix sum finds the places of a whole block of tokens at once.
 static void block_per_expert() {
     ENQUEUE(block_kernel, E, BLOCK, 0, counts, routing, false);
-    counts_to_offsets(counts, routing.start, shape.E, 1, arrivals);
+    counts_to_offsets(1);
     ENQUEUE(block_kernel, E, BLOCK, 0, counts, routing, true);
+}
+
+// In the trainer, this is the end of the router's kernel.
+static __global__ void count_picks_kernel(int *counts, Dispatch d) {
+    for (int e = (int)threadIdx.x; e < d.E; e += (int)blockDim.x) {
+        counts[(size_t)blockIdx.x * d.E + e] = __popc(kept_tokens(d, block_chunk(d), e));
+    }
 }
 
 // `block_per_expert` has only E blocks, each of which walks the whole batch down a column of the table, using
@@ -76,7 +95,10 @@ static void block_per_expert() {
 // chunk counts its picks for every expert, a prefix sum over the chunks tells it where they go, and a lane
 // for each expert puts them there.
 static void chunks_of_tokens() {
-    sort_by_expert(routing, counts);
+    int chunks = (int)ceil_div(N, CHUNK);
+    ENQUEUE(count_picks_kernel, chunks, block_for(shape.E), 0, counts, routing);
+    counts_to_offsets(chunks);
+    ENQUEUE(place_picks_kernel, chunks, 32, 0, routing, counts);
 }
 
 static const Variant variants[] = {
@@ -87,8 +109,7 @@ static const Variant variants[] = {
 
 static void set_up_and_climb() {
     counts = tensor_of<int>(E * ceil_div(N, CHUNK));
-    UsefulWork work = {0, (double)(N * E + 4 * P * sizeof(int))};
-    climb(shape.name, shape.timed, work, P,
+    climb({0, N * E + 4 * P * sizeof(int)}, P,
           {Output(routing.token, 1), Output(routing.gate, 1), Output(routing.place, 1)}, reference, variants,
           [] { poison(routing.start, E + 1); });
 }
@@ -158,8 +179,7 @@ static void set_up_and_climb() {
     residual = random_input<bf16>(N * C);
     y = random_input<bf16>(P * C);
     out = tensor_of<bf16>(N * C);
-    UsefulWork work = {0, (double)((P + 2 * N) * C * sizeof(bf16))};
-    climb(shape.name, shape.timed, work, N, {Output(out, C)}, reference, variants);
+    climb({0, (P + 2 * N) * C * sizeof(bf16)}, N, {Output(out, C)}, reference, variants);
 }
 
 }  // namespace combining

@@ -16,7 +16,7 @@ static bf16 *gathered;  // [P, C]
 static void reference(size_t p, double *pre) {
     size_t U = 2 * F;
     for (size_t u = 0; u < U; u++)
-        pre[u] = exact_dot(x, sorted.token[p] * C, up, (expert_of(p) * U + u) * C, C);
+        pre[u] = exact_dot(x, sorted.token[p] * C, up, (sorted.expert[p] * U + u) * C, C);
     for (size_t f = 0; f < F; f++) pre[U + f] = sorted.gate[p] * pre[f] / (1 + exp(-pre[f])) * pre[F + f];
 }
 
@@ -221,8 +221,7 @@ static void set_up_and_climb() {
     gathered = tensor_of<bf16>(P * C);
     ex = swiglu_experts();
     ex.up.rounded = up.device;
-    UsefulWork work = {4.0 * (double)(P * F * C), 0};
-    climb(shape.name, shape.timed, work, P, {Output(ex.pre, 2 * F), Output(ex.h, F)}, reference, variants);
+    climb({4 * P * F * C, 0}, P, {Output(ex.pre, 2 * F), Output(ex.h, F)}, reference, variants);
 }
 
 }  // namespace gemm_forward

@@ -113,8 +113,7 @@ static void set_up_and_climb() {
     gathered = tensor_of<bf16>(P * C);
     dw = tensor_of<float>(E * U * C);
     workspace = tensor_of<float>(split_k_workspace_size(U * C, gemm_tiles(U, shape.C), picks.max_count));
-    UsefulWork work = {2.0 * (double)(P * U * C), 0};
-    climb(shape.name, shape.timed, work, E * U, {Output(dw, C)}, reference, variants);
+    climb({2 * P * U * C, 0}, E * U, {Output(dw, C)}, reference, variants);
 }
 
 }  // namespace gemm_gradient

@@ -18,7 +18,7 @@ static float *dgate, *workspace;
 template <typename Visitor>
 static void for_each_unit(size_t n, Visitor visit) {
     for (int i = 0; i < shape.k; i++) {
-        size_t p = sorted.place[n * shape.k + i], e = expert_of(p);
+        size_t p = sorted.place[n * shape.k + i], e = sorted.expert[p];
         for (size_t f = 0; f < F; f++) {
             size_t row = (e * 2 * F + f) * C;
             visit(e, f, sorted.gate[p], exact_dot(x, n * C, up, row, C),
@@ -51,7 +51,7 @@ static void backward_reference(size_t n, double *dx) {
         mean += db * b;
     });
     for (int i = 0; i < shape.k; i++) {
-        size_t p = sorted.place[n * shape.k + i], e = expert_of(p);
+        size_t p = sorted.place[n * shape.k + i], e = sorted.expert[p];
         dx[e] += router::WEIGHT * (gated_dgate[e] - sorted.gate[p] * mean);
     }
 }
@@ -92,8 +92,7 @@ static void set_up() {
 
 static void climb_forward() {
     set_up();
-    UsefulWork work = {6.0 * (double)(P * F * C), 0};
-    climb(shape.name, shape.timed, work, N, {Output(out, C)}, forward_reference, forward_variants, [] {
+    climb({6 * P * F * C, 0}, N, {Output(out, C)}, forward_reference, forward_variants, [] {
         poison(ex.h, P * F);  // or a variant could pass on what the one before it left
         poison(ex.y, P * C);
         poison(routing.gate, P);
@@ -108,8 +107,7 @@ static void climb_backward() {
     dgate = tensor_of<float>(P * dgate_parts(shape.F));
     workspace = tensor_of<float>(experts_workspace_size(picks.max_count, ex.C, ex.F, ex.U));
     route();
-    UsefulWork work = {12.0 * (double)(P * F * C), 0};
-    climb(shape.name, shape.timed, work, N, {Output(out, C)}, backward_reference, backward_variants, [] {
+    climb({12 * P * F * C, 0}, N, {Output(out, C)}, backward_reference, backward_variants, [] {
         expert_up(ex, x.device, picks);  // the backward pass overwrites pre
     });
 }

@@ -33,18 +33,24 @@ constexpr double BF16_ROUNDING = 1.0 / 256;  // the most that one rounding to bf
 static Card card;
 
 // ---------------------------------------------------------------------------------------------------------
-// Tensors. They last until free_tensors.
+// The shape under way, and its tensors
 
+static const char *shape_name;
+static bool shape_is_timed;
 static Pool tensors = {true, 0, {}};
+
+// Frees the last shape's tensors, and says whether to set this one up.
+static bool begin_shape(const char *name, bool timed) {
+    pool_free(&tensors);
+    tensors.tensors.clear();
+    shape_name = name;
+    shape_is_timed = timed;
+    return ladder_wants(name, timed);
+}
 
 template <typename T>
 static T *tensor_of(size_t count) {
     return pool_take<T>(&tensors, count);
-}
-
-static void free_tensors() {
-    pool_free(&tensors);
-    tensors.tensors.clear();
 }
 
 template <typename T>
@@ -196,12 +202,11 @@ struct Output {
 };
 
 static size_t output_rows;
+static std::vector<Output> ladder_outputs, outputs;  // the second are this variant's
 
 static size_t size_of(const Output &out) {
     return (out.one_row ? 1 : output_rows) * out.columns;
 }
-
-static std::vector<Output> ladder_outputs, outputs;  // the second are this variant's
 
 template <typename T>
 static void poison(T *tensor, size_t count) {
@@ -240,19 +245,19 @@ static bool outputs_are_finite() {
 }
 
 struct UsefulWork {
-    double flops, bytes;  // the rate shown is of flops, unless that is 0
+    size_t flops, bytes;  // the rate shown is of flops, unless that is 0
 };
 
 template <size_t COUNT>
-static void climb(const char *shape, bool timed, UsefulWork work, size_t rows,
-                  std::initializer_list<Output> written, void (*reference)(size_t row, double *values),
-                  const Variant (&variants)[COUNT], void (*prepare)() = nullptr) {
+static void climb(UsefulWork work, size_t rows, std::initializer_list<Output> written,
+                  void (*reference)(size_t row, double *values), const Variant (&variants)[COUNT],
+                  void (*prepare)() = nullptr) {
     before_each_run = prepare;
     outputs = ladder_outputs = written;
     output_rows = rows;
     size_t columns = 0;
     for (const Output &out : outputs) columns += out.columns;
-    Problem problem = {shape,   timed,     work.flops,     work.bytes,   rows,
-                       columns, reference, poison_outputs, read_outputs, outputs_are_finite};
+    Problem problem = {shape_name, shape_is_timed, (double)work.flops, (double)work.bytes, rows, columns,
+                       reference,  poison_outputs, read_outputs,       outputs_are_finite};
     ladder_climb(&problem, variants, COUNT);
 }

@@ -27,10 +27,10 @@ static void steer_tokens() {
         const int *places = &sorted.place[n * shape.k];
         bf16 *row = &x.host[n * C];
         for (size_t e = 0; e < E; e++) row[e] = (bf16)(-0.1 - fabs((float)row[e]) / 2);
-        auto score = [&](int p) { return exp(WEIGHT * x[n * C + expert_of(p)]); };
+        auto score = [&](int p) { return exp(WEIGHT * x[n * C + sorted.expert[p]]); };
         double total = 0;
         for (int i = 0; i < shape.k; i++) {
-            row[expert_of(places[i])] = (bf16)-x[n * C + expert_of(places[i])];
+            row[sorted.expert[places[i]]] = (bf16)-x[n * C + sorted.expert[places[i]]];
             total += score(places[i]);
         }
         for (int i = 0; i < shape.k; i++) sorted.gate[places[i]] = (float)(score(places[i]) / total);
@@ -161,10 +161,9 @@ static void climb_forward() {
     plain_chosen = tensor_of<int>(P);
     logits.host.resize(N * E);
     for (size_t i = 0; i < N * E; i++) logits.host[i] = (float)rint(4 * ladder_random(0, i)) / 4;
-    for (size_t p = 0; p < P; p++) logits.host[sorted.token[p] * E + expert_of(p)] += 1.5f;
+    for (size_t p = 0; p < P; p++) logits.host[sorted.token[p] * E + sorted.expert[p]] += 1.5f;
     upload(r.logits, logits.host.data(), N * E);
-    UsefulWork work = {0, (double)(2 * N * E * sizeof(float))};
-    climb(shape.name, shape.timed, work, N, {Output(routing.gates, E)}, forward_reference, forward);
+    climb({0, 2 * N * E * sizeof(float)}, N, {Output(routing.gates, E)}, forward_reference, forward);
 }
 
 // ---------------------------------------------------------------------------------------------------------
@@ -179,7 +178,7 @@ static double objective(size_t n, size_t moved, double step) {
         aux += numerator(e) * shape.E * (sorted.start[e + 1] - sorted.start[e]) / (double)P;
     }
     for (int i = 0; i < shape.k; i++) {
-        size_t e = expert_of(sorted.place[n * shape.k + i]);
+        size_t e = sorted.expert[sorted.place[n * shape.k + i]];
         picked += numerator(e);
         gated += numerator(e) * dgates[n * E + e];
     }
@@ -225,10 +224,9 @@ static void climb_backward() {
     logits = downloaded(r.logits, N * E);
     dgates = random_input<float>(N * E, 0.01 / shape.N);
     std::vector<float> by_pick(P);
-    for (size_t p = 0; p < P; p++) by_pick[p] = dgates.host[sorted.token[p] * E + expert_of(p)];
+    for (size_t p = 0; p < P; p++) by_pick[p] = dgates.host[sorted.token[p] * E + sorted.expert[p]];
     sorted_dgate = on_device(by_pick);
-    UsefulWork work = {0, (double)(2 * N * E * sizeof(float))};
-    climb(shape.name, shape.timed, work, N, {Output(scratch.dscores, E)}, backward_reference, backward);
+    climb({0, 2 * N * E * sizeof(float)}, N, {Output(scratch.dscores, E)}, backward_reference, backward);
 }
 
 }  // namespace router
