@@ -37,21 +37,17 @@ SILENTLY = dev/checks/silently.sh
 CUDA12 ?= $(BUILD)/cuda12
 MAC_LIBOMP = $(BUILD)/mac-libomp
 HAVE_CONDA := $(or $(CI),$(shell command -v micromamba))
-PIP_INSTALL = $(ENV_PYTHON) -m pip install -q --target $@
+SIDE_PACKAGES = $(addprefix $(ENV)/,transformers4 cutlass zig)
 
-downloads: $(addprefix $(ENV)/,.ready transformers4 cutlass zig) \
-           $(if $(HAVE_CONDA),$(CUDA12)/bin/nvcc $(LLAMA)/bin/llama-completion $(MAC_LIBOMP))
+downloads: $(ENV)/.ready $(SIDE_PACKAGES) $(if $(HAVE_CONDA),$(CUDA12)/bin/nvcc $(LLAMA)/bin/llama-completion $(MAC_LIBOMP))
 
 # The previous major version, which exports must also load in. Only test_hf.py puts it on its path.
-$(ENV)/transformers4: | $(ENV)/.ready
-	$(PIP_INSTALL) transformers==4.57.6
-
-$(ENV)/cutlass: | $(ENV)/.ready
-	$(PIP_INSTALL) --no-deps nvidia-cutlass==4.2.0.0
-
+$(ENV)/transformers4: PACKAGE = transformers==4.57.6
+$(ENV)/cutlass: PACKAGE = --no-deps nvidia-cutlass==4.2.0.0
 # A clang that comes with Apple's headers and a linker for macOS.
-$(ENV)/zig: | $(ENV)/.ready
-	$(PIP_INSTALL) ziglang==0.17.1
+$(ENV)/zig: PACKAGE = ziglang==0.17.1
+$(SIDE_PACKAGES): | $(ENV)/.ready
+	$(ENV_PYTHON) -m pip install -q --target $@ $(PACKAGE)
 
 $(MAC_LIBOMP):
 	CONDA_OVERRIDE_OSX=14 micromamba create -q -y -p $(abspath $@) -c conda-forge --platform osx-arm64 llvm-openmp=22
