@@ -15,7 +15,7 @@ if [[ $EMULATE ]]; then
     TRAINING=("${SMALL_SHAPE[@]}" --lr 1e-2 --eval-batches 1)
     BASE=(--preset base --vocab-size 300 "${SMALL_SHAPE[@]}")
     DEVICE=cpu STEPS=4 TOYS=(tiny) CUT_DOWN=("${SMALL_SHAPE[@]}") MANY_EXPERTS=16
-    PEERS=(--peers lean-grouped --seconds 0.1) ON_TEXT=("${TRAINING[@]}" --steps 20 --eval-every 10)
+    PEERS=(--peers lean-grouped --precision bf16 --seconds 0.1) ON_TEXT=("${TRAINING[@]}" --steps 20 --eval-every 10)
 else
     KIND=cuda TESTS=test_moe_cuda
     TRAINING=(--preset tiny)
