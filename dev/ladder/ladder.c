@@ -1,9 +1,5 @@
 #include "ladder.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "moe/base/random.h"
 #include "moe/base/util.h"
 
@@ -60,14 +56,17 @@ static size_t sampled_row(size_t sample, size_t samples, size_t rows) {
     return spread(sample + 1, samples, rows) - 1 - 41 * (samples - 1 - sample) % (rows / samples);
 }
 
-typedef struct {
-    size_t row, column;
-    double value;
-} Element;
+static char *describe_element(const Problem *p, size_t row, size_t column, double got) {
+    double *want = allocate(p->cols, sizeof(double));
+    p->reference(row, want);
+    char *text = format("row %zu, column %zu: got %g, expected %g", row, column, got, want[column]);
+    free(want);
+    return text;
+}
 
-// The worst error in the sampled rows, relative to the largest value there. NaN if any row has one.
-static double measure_error(const Problem *p, const double *want, size_t samples, double tolerance,
-                            Element *first_wrong) {
+// Prints the worst error in the sampled rows, relative to the largest value there, or NaN if any row has one.
+static bool check_output(const Problem *p, const double *want, size_t samples, const Variant *variant) {
+    char *first_wrong = NULL;
     double *got = allocate(p->cols, sizeof(double)), worst = 0, largest = 0;
     for (size_t i = 0; i < samples * p->cols; i++) largest = fmax(largest, fabs(want[i]));
     bool finite = true, searched = p->all_finite && p->all_finite();
@@ -77,23 +76,20 @@ static double measure_error(const Problem *p, const double *want, size_t samples
         p->read(row, got);
         for (size_t j = 0; j < p->cols; j++) {
             double error = compared ? fabs(got[j] - want[sample * p->cols + j]) : isfinite(got[j]) ? 0 : NAN;
-            if (first_wrong->row == p->rows && !(error <= tolerance * largest))
-                *first_wrong = (Element){row, j, got[j]};
+            if (!first_wrong && !(error <= variant->tolerance * largest))
+                first_wrong = describe_element(p, row, j, got[j]);
             finite &= isfinite(error) != 0;
             worst = fmax(worst, error);
         }
         sample += compared;
     }
+    bool right = !first_wrong;
+    double error = !finite ? NAN : worst > 0 ? worst / largest : 0;
+    printf("    %-20s %s error %7.1e", variant->name, right ? "ok   " : "WRONG", error);
+    if (!right) printf(", first at %s", first_wrong);
+    free(first_wrong);
     free(got);
-    return !finite ? NAN : worst > 0 ? worst / largest : 0;
-}
-
-static void print_element(const Problem *p, Element at) {
-    double *want = allocate(p->cols, sizeof(double));
-    p->reference(at.row, want);
-    printf(", first at row %zu, column %zu: got %g, expected %g", at.row, at.column, at.value,
-           want[at.column]);
-    free(want);
+    return right;
 }
 
 static int ascending(const void *a, const void *b) {
@@ -158,13 +154,9 @@ void ladder_climb(const Problem *p, const Variant *variants, size_t count) {
             ladder.skipped++;
             continue;
         }
-        Element first_wrong = {.row = p->rows};
-        double error = measure_error(p, want, samples, variant->tolerance, &first_wrong);
-        bool right = first_wrong.row == p->rows;
+        bool right = check_output(p, want, samples, variant);
         ladder.right += right;
         ladder.wrong += !right;
-        printf("    %-20s %s error %7.1e", variant->name, right ? "ok   " : "WRONG", error);
-        if (!right) print_element(p, first_wrong);
         if (right && ladder.machine.take_counts) print_counts(counts);
         if (right && p->timed) print_timing(p, variant);
         putchar('\n');
