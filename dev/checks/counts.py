@@ -77,11 +77,6 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[2:] not in ([], ["--record"]):
         sys.exit(__doc__)
     now = measure(sys.argv[1])
-    for (run, kernel), counts in with_totals(now).items():
-        if kernel == "all kernels":
-            waste = counts["sectors"] / counts["ideal_sectors"]
-            print(f"{run}: {counts['launches']} launches, {waste:.3f} times the ideal sectors", end=", ")
-            print(f"{counts['bank_conflicts']} bank conflicts, {counts['instructions']} instructions")
     if sys.argv[2:]:
         lines = [
             json.dumps({"run": run, "kernel": kernel, **counts}) for (run, kernel), counts in now.items()
