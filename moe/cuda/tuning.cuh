@@ -1,4 +1,4 @@
-// Tile sizes and pipeline depths. `make TUNE=gemm_n=256` sets one; `make gpu-check STAGE=tiles` times some.
+// Tile sizes and pipeline depths. `make TUNE=gemm_n=256` sets one, and `--profile` times the result.
 #pragma once
 
 #include <stddef.h>
