@@ -15,7 +15,7 @@ struct Tuning {
     // The fewest blocks for an expert weight's gradient. Busy experts are split along K to reach it.
     int gradient_blocks = 1024;
 
-    int norm_blocks = 4096;  // the most that share the tokens in a norm's backward pass
+    int norm_rows = 8;  // tokens to a block in a norm's backward pass
 
     int attention_warps = 4;
     int attention_rows = 32;  // queries or keys that one warp owns, for heads up to 64 wide
