@@ -18,7 +18,7 @@ if [[ $EMULATE ]]; then
     PEERS=(--peers lean-grouped --precision bf16 --seconds 0.1) ON_TEXT=("${TRAINING[@]}" --steps 20 --eval-every 10)
 else
     KIND=cuda TESTS=test_moe_cuda
-    TRAINING=(--preset tiny)
+    TRAINING=(--preset tiny --heads 2) # Hopper's attention takes heads of 64
     BASE=(--preset base --vocab-size 50304)
     DEVICE=cuda STEPS=100 TOYS=(nano tiny fine small) CUT_DOWN=() MANY_EXPERTS=64
     PEERS=(--timeout $((SECONDS_LEFT * 2 / 3)) --seconds 1)

@@ -165,6 +165,7 @@ static const Variant backward[] = {
     {"recomputed", recomputed, 5 * FP32_TOLERANCE},
     {"two_kernels", two_kernels, 5 * FP32_TOLERANCE},
     {"mma_sync", tensor_cores, 3 * BF16_ROUNDING},
+    {"wgmma", on_hopper<tensor_cores>, 3 * BF16_ROUNDING},
 };
 
 static void climb_backward() {

@@ -5,9 +5,18 @@
 #include <math.h>
 #include <stdint.h>
 
+#include <functional>
+
 namespace emu {
+struct Wgmma {
+    uint64_t a, b;  // descriptors
+    int columns;
+    bool a_transposed, b_transposed, accumulate;
+    std::function<float *(int lane, int i)> accumulator = nullptr;
+    const uint32_t (*a_registers)[32] = nullptr;  // if set, a is there, as in MmaRegisters
+};
 void wait_for_copies(int pending_groups);
-void start_wgmma(float *d, uint64_t a, uint64_t b, int columns, bool a_transposed, bool b_transposed);
+void start_wgmma(float *d, const uint32_t *a_registers_or_null, Wgmma product);
 void wait_for_wgmma(int pending_groups);
 }  // namespace emu
 
@@ -21,6 +30,8 @@ template <int PENDING>
 void cp_async_wait() {
     emu::wait_for_copies(PENDING);
 }
+
+inline void prefetch_to_l2(const void *) {}
 
 inline int opaque(int x) {
     return x;
@@ -42,13 +53,18 @@ void barrier_init(uint64_t *barrier, int arrivals);
 void barrier_arrive(uint64_t *barrier);
 void barrier_arrive_after_copies(uint64_t *barrier);
 void barrier_wait(uint64_t *barrier, int parity);
+void tma_copy(void *panel, const void *map, int3 corner, uint64_t *barrier);
 void fence_async_proxy();
 void wgmma_fence();
 void wgmma_commit();
 
-template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED>
+template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED, bool ADD = true>
 void wgmma_m64k16(float d[N / 2], uint64_t a, uint64_t b) {
-    emu::start_wgmma(d, a, b, N, A_TRANSPOSED, B_TRANSPOSED);
+    emu::start_wgmma(d, nullptr, {a, b, N, A_TRANSPOSED, B_TRANSPOSED, ADD});
+}
+
+inline void wgmma_m64n64k16(float d[32], const uint32_t a[4], uint64_t b) {
+    emu::start_wgmma(d, a, {0, b, 64, false, true, true});
 }
 
 template <int PENDING>
@@ -57,7 +73,8 @@ void wgmma_wait() {
 }
 
 // The host has no registers to manage.
-inline void pin_registers(float *) {}
+template <int COUNT>
+void pin_registers(void *) {}
 
 template <int COUNT>
 void lower_registers_to() {}

@@ -4,6 +4,7 @@
 //     At                             its kind of Spot
 //     fetch(at)                      returns whatever finish needs from global memory
 //     finish(at, result, fetched)    does the arithmetic and the stores. All 32 lanes call it together
+//     warm_cache(pick, column)       optional: asks for what fetch will read for the 64 columns from here on
 #pragma once
 
 #include "moe/cuda/gemm.cuh"
@@ -71,3 +72,14 @@ DEVICE void run_epilogue(const Epilogue &epilogue, const Product &product, WarpR
         }
     }
 }
+
+// Calls warm_cache, if the epilogue has one.
+template <typename Epilogue>
+DEVICE auto warm_cache(const Epilogue &epilogue, const Product &product, int row, int column)
+    -> decltype(epilogue.warm_cache(0, 0)) {
+    if (row < product.rows && column < product.columns)
+        epilogue.warm_cache(product.segment.first + row, column);
+}
+
+template <typename... Anything>
+DEVICE void warm_cache(const Anything &...) {}

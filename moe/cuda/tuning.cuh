@@ -17,6 +17,7 @@ struct Tuning {
 
     int norm_rows = 8;  // tokens to a block in a norm's backward pass
 
+    // Attention on mma.sync. flash.cuh has the sizes for wgmma.
     int attention_warps = 4;
     int attention_rows = 32;  // queries or keys that one warp owns, for heads up to 64 wide
     int forward_step = 64;    // keys that stream past the queries at a time
