@@ -13,7 +13,7 @@ struct Tuning {
     int ping_pong = -1;
 
     // The fewest blocks for an expert weight's gradient. Busy experts are split along K to reach it.
-    int gradient_blocks = 1024;
+    int gradient_blocks = 512;
 
     int norm_rows = 8;  // tokens to a block in a norm's backward pass
 
