@@ -10,24 +10,22 @@ static real *saved_p;             // [N, heads, T] the forward pass's softmax, z
 static real *scores;              // [threads, 2, T, T]
 static AttentionScratch scratch;  // the trainer's
 
-// One head's tensors, each [T, size], and what its forward pass saves.
-typedef struct {
-    Matrix q, k, v, y, dq, dk, dv, dy;
-    Matrix p;   // [T, T]
-    real *lse;  // [T]
-} Head;
-
-static Head head_at(int b, int head) {
-    Qkv in = qkv_of(qkv, h, b, head), d = qkv_of(dqkv, h, b, head);
-    Matrix out = head_of(y, h.count, h, b, head), dout = head_of(dy, h.count, h, b, head);
-    Matrix p = block(matrix(saved_p, h.B * h.T, h.count * h.T), b * h.T, head * h.T, h.T, h.T);
-    return (Head){in.q, in.k, in.v, out, d.q, d.k, d.v, dout, p, lse + (size_t)(b * h.count + head) * h.T};
+static Head ladder_head(int index) {
+    return head_at(&(Attention){.heads = h, .qkv = qkv, .y = y, .lse = lse, .dqkv = dqkv, .dy = dy}, index);
 }
 
-// Heads that share their keys go to one thread, since they add to the same dk and dv.
-static void for_each_head(void (*one_head)(Head)) {
+// A head's part of saved_p, [T, T].
+static Matrix saved_softmax(int index) {
+    return head_of(saved_p, h.count, (Heads){h.B, h.T, .size = h.T}, index / h.count, index % h.count);
+}
+
+// Calls `attend` on `size` queries at a time. Heads that share their keys go to one thread, since they add
+// to the same dk and dv.
+static void in_blocks_of(int size, void (*attend)(int head, int first, int queries)) {
 #pragma omp parallel for schedule(static, h.count / h.kv_count)
-    for (int task = 0; task < h.B * h.count; task++) one_head(head_at(task / h.count, task % h.count));
+    for (int head = 0; head < h.B * h.count; head++) {
+        for (int first = 0; first < h.T; first += size) attend(head, first, MIN(size, h.T - first));
+    }
 }
 
 static real *own_scores(void) {
@@ -50,14 +48,15 @@ static void exact_y(size_t n, double *row) {
     double p[h.T];
     memset(row, 0, sizeof(double) * h.count * h.size);
     for (int head = 0; head < h.count; head++, row += h.size) {
-        Head a = head_at(b, head);
+        Head a = ladder_head(b * h.count + head);
         exact_softmax(p, a, t);
         for (int key = 0; key <= t; key++) add_exactly(row, p[key], stored_row(a.v, key), h.size);
     }
 }
 
 // Adds one query's part to the whole expected dqkv. It also saves that query's p, as a forward pass would.
-static void exact_backward(Head a, int t) {
+static void exact_backward(int head, int t) {
+    Head a = ladder_head(head);
     const real *q = stored_row(a.q, t), *dout = stored_row(a.dy, t);
     double p[h.T], dp[h.T], mean_dp = 0;
     exact_softmax(p, a, t);
@@ -71,7 +70,7 @@ static void exact_backward(Head a, int t) {
         add_exactly(expected + (q - qkv), ds, k, h.size);
         add_exactly(expected + (k - qkv), ds, q, h.size);
         add_exactly(expected + (v - qkv), p[key], dout, h.size);
-        stored_row(a.p, t)[key] = (real)p[key];
+        stored_row(saved_softmax(head), t)[key] = (real)p[key];
     }
 }
 
@@ -95,8 +94,10 @@ static void naive(void) {
     }
 }
 
-// Some queries against the first `keys` keys: a product, a masked softmax of each row, another product.
-static void attend_rows(Head a, int first, int queries, int keys) {
+// Some queries against the keys up to the last one's: a product, a masked softmax of each row, a product.
+static void attend_rows(int head, int first, int queries) {
+    Head a = ladder_head(head);
+    int keys = first + queries;
     Matrix p = matrix(own_scores(), queries, keys);
     real scale = 1 / sqrtf((float)h.size);
     gemm(p, rows_of(a.q, first, queries), transpose(rows_of(a.k, 0, keys)), NULL);
@@ -110,27 +111,16 @@ static void attend_rows(Head a, int first, int queries, int keys) {
     gemm(rows_of(a.y, first, queries), p, rows_of(a.v, 0, keys), NULL);
 }
 
-static void whole_head(Head a) {
-    attend_rows(a, 0, h.T, h.T);
-}
-
 // `naive` is dot products of 32 or 64 numbers, and a call to libm for each score.
 // Here a head is two matrix products, around a softmax with a vectorised exp.
 static void two_gemms(void) {
-    for_each_head(whole_head);
-}
-
-static void blocked_head(Head a) {
-    for (int first = 0; first < h.T; first += QUERY_BLOCK) {
-        int queries = MIN(QUERY_BLOCK, h.T - first);
-        attend_rows(a, first, queries, first + queries);
-    }
+    in_blocks_of(h.T, attend_rows);
 }
 
 // `two_gemms` computes the masked half only to throw it away, and its T x T scores outgrow the cache.
 // A block of queries needs only the keys up to its end.
 static void causal_blocks(void) {
-    for_each_head(blocked_head);
+    in_blocks_of(QUERY_BLOCK, attend_rows);
 }
 
 // `causal_blocks` transposes all of the keys again for each block, and each row's softmax ends in a ragged
@@ -151,17 +141,11 @@ static const Variant forward[] = {
 // ----------------------------------------------------------------------------------------------------------
 // Backward: from dy to dq, dk and dv
 
-// Zeroes dqkv, for `one_head` to add to.
-static void backward_each_head(void (*one_head)(Head)) {
-    clear(dqkv, (size_t)output.rows * output.cols);
-    for_each_head(one_head);
-}
-
 // dev/plain.c's. A thread takes a whole sequence, since its queries all add to the same dk and dv.
 static void plain_loops(void) {
     if (skipped_as_grouped()) return;
     int C = h.count * h.size;
-    clear(dqkv, (size_t)output.rows * output.cols);
+    clear_output();
 #pragma omp parallel for schedule(static, h.T)
     for (size_t n = 0; n < (size_t)h.B * h.T; n++) {
         size_t t = n % h.T, first = (n - t) * 3 * C;
@@ -187,35 +171,35 @@ static void rows_backward(Head a, Matrix p, int first, real *buffer) {
     gemm(dk, transpose(ds), rows_of(a.q, first, p.rows), dk.data);
 }
 
-static void whole_head_backward(Head a) {
-    rows_backward(a, a.p, 0, own_scores());
+static void from_saved_softmax(int head, int first, int queries) {
+    rows_backward(ladder_head(head), rows_of(saved_softmax(head), first, queries), first, own_scores());
 }
 
 // `plain_loops` loads and stores a number for each multiply-add. Over all of a head's queries, each of its
 // four sums is a matrix product.
 static void four_gemms(void) {
-    backward_each_head(whole_head_backward);
+    clear_output();
+    in_blocks_of(h.T, from_saved_softmax);
 }
 
-static void recomputed_head(Head a) {
+static void from_lse(int head, int first, int queries) {
+    Head a = ladder_head(head);
+    int keys = first + queries;
+    Matrix p = matrix(own_scores(), queries, keys);
     real scale = 1 / sqrtf((float)h.size);
-    for (int first = 0; first < h.T; first += QUERY_BLOCK) {
-        int queries = MIN(QUERY_BLOCK, h.T - first), keys = first + queries;
-        Matrix p = matrix(own_scores(), queries, keys);
-        gemm(p, rows_of(a.q, first, queries), transpose(rows_of(a.k, 0, keys)), NULL);
-        for (int t = first; t < keys; t++) {
-            real *row = stored_row(p, t - first), query_lse = a.lse[t];
-            for (int key = 0; key < keys; key++)
-                row[key] = key <= t ? real_exp(row[key] * scale - query_lse) : 0;
-        }
-        rows_backward(a, p, first, stored_row(p, queries));
+    gemm(p, rows_of(a.q, first, queries), transpose(rows_of(a.k, 0, keys)), NULL);
+    for (int t = first; t < keys; t++) {
+        real *row = stored_row(p, t - first), query_lse = a.lse[t];
+        for (int key = 0; key < keys; key++) row[key] = key <= t ? real_exp(row[key] * scale - query_lse) : 0;
     }
+    rows_backward(a, p, first, stored_row(p, queries));
 }
 
 // `four_gemms` needs T x T numbers saved for every head of every layer, and half of them are zeros. A fifth
 // product gives a block's scores again, and p = exp(s - lse). This is FlashAttention's backward pass.
 static void recomputed(void) {
-    backward_each_head(recomputed_head);
+    clear_output();
+    in_blocks_of(QUERY_BLOCK, from_lse);
 }
 
 // `recomputed` packs the keys and values again for each block. The trainer's scores are [key, query], as in
@@ -263,9 +247,7 @@ static void climb_shape(const char *name, bool timed, Pass pass) {
         climb(name, timed, 2.0 * N * A * h.T, exact_y, forward, COUNT_OF(forward));
     } else {
         query_lanes();  // for y and lse
-        for (int n = 0; n < (int)N; n++) {
-            for (int head = 0; head < h.count; head++) exact_backward(head_at(n / h.T, head), n % h.T);
-        }
+        for (int i = 0; i < (int)N * h.count; i++) exact_backward(i / h.T, i % h.T);
         climb(name, timed, 4.0 * N * A * h.T, expected_row, backward, COUNT_OF(backward));
     }
     free_tensors();

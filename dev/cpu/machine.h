@@ -44,6 +44,10 @@ static inline void free_tensors(void) {
 // The matrix that a ladder's variants write.
 static Matrix output;
 
+static inline void clear_output(void) {
+    clear(output.data, (size_t)output.rows * output.cols);
+}
+
 static inline void poison_output(void) {
     for (size_t i = 0; i < (size_t)output.rows * output.cols; i++) output.data[i] = NAN;
 }

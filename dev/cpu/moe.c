@@ -145,16 +145,11 @@ static const Variant forward[] = {
 };
 
 // ----------------------------------------------------------------------------------------------------------
-// Backward: from dout to dx, dgates and the gradients of every expert's up and down
-
-// They lie end to end in the output.
-static void clear_gradients(void) {
-    clear(output.data, (size_t)output.rows * output.cols);
-}
+// Backward: from dout to dx, dgates and every expert's dup and ddown, which lie end to end in the output
 
 // dev/plain.c's. It has one thread, since any two tokens may add to the same weights.
 static void plain_loops(void) {
-    clear_gradients();
+    clear_output();
     for (size_t n = 0, pick = 0; n < N; n++) {
         for (size_t e = 0; e < E; e++) {
             if (routing.route[n * E + e] != KEPT) continue;
@@ -178,7 +173,7 @@ static void restore_pre(void) {
 // each of its four sums is a matrix product, and the gradient is written once.
 static void four_gemms(void) {
     restore_pre();
-    clear_gradients();
+    clear_output();
     for (size_t e = 0; e < E; e++) {
         Span picks = span(routing.start[e], routing.start[e + 1]);
         if (picks.count == 0) continue;

@@ -8,17 +8,6 @@
 
 enum { QUERY_BLOCK = 32, KEY_BLOCK = 64 };
 
-// The tensors of a whole pass.
-typedef struct {
-    Heads heads;
-    const real *qkv;
-    real *y, *lse;
-    real *dqkv;  // this and dy are NULL in the forward pass
-    const real *dy;
-    const KvCache *cache;  // NULL, or where the keys and values are: `cached` earlier tokens', then qkv's own
-    int cached;
-} Attention;
-
 // Some neighbouring queries of one head. The gradients are set only in the backward pass.
 typedef struct {
     int position;           // the first query's, in its sequence
@@ -44,12 +33,6 @@ typedef struct {
 // Split 1 of 3 has query blocks 1, 4, 7 and so on, so that all splits cost about the same. The shape alone
 // decides the cut, because it changes the order in which dk and dv are summed.
 
-typedef struct {
-    int b, head;
-    int first, step;  // its blocks start at queries first, first + step...
-    size_t lse;       // where its head starts in a tensor of [B, heads, T]
-} HeadTask;
-
 static int most_splits(Heads h) {
     return (int)ceil_div(32, (size_t)h.B * h.count);
 }
@@ -57,16 +40,6 @@ static int most_splits(Heads h) {
 static int count_splits(Heads h) {
     const int least_queries = 512;  // a split copies all of its head's keys and values
     return MAX(1, MIN(most_splits(h), h.T / least_queries));
-}
-
-static int count_tasks(Heads h) {
-    return h.B * h.count * count_splits(h);
-}
-
-static HeadTask head_task(Heads h, int task) {
-    int splits = count_splits(h), head = task / splits;
-    return (HeadTask){head / h.count, head % h.count, task % splits * QUERY_BLOCK, splits * QUERY_BLOCK,
-                      (size_t)head * h.T};
 }
 
 // ----------------------------------------------------------------------------------------------------------
@@ -100,13 +73,13 @@ static QueryBlock carve_block(real *own, int size) {
 // Copies k and v, because their rows lie far apart in qkv and would evict each other from the L1 cache. Every
 // block of queries reads them, so rounding them repays its cost in a long sequence. The other products stay
 // in fp32, as each block would have to round its own p and ds.
-static void load_keys(QueryBlock *b, Qkv in, Rounding rounding, bool backward) {
-    int T = in.k.rows, size = in.k.cols;
+static void load_keys(QueryBlock *b, Matrix k, Matrix v, Rounding rounding, bool backward) {
+    int T = k.rows, size = k.cols;
     real *own = b->p + (size_t)padded(T) * QUERY_BLOCK;  // what the block's scratch has left
     b->k = b->k_left = carve(&own, T, size);
     b->v = b->v_left = carve(&own, T, size);
-    copy(b->k, in.k);
-    copy(b->v, in.v);
+    copy(b->k, k);
+    copy(b->v, v);
     if (rounding < TO_INT16 || T < 256 || size > 256) return;
     b->k_left = round_for_small_gemm(carve(&own, T, size / 2 + 1), b->k);
     if (backward) b->v_left = round_for_small_gemm(carve(&own, T, size / 2 + 1), b->v);
@@ -121,13 +94,12 @@ INLINE void transpose_queries(Matrix to, Matrix from, const QueryBlock *b) {
     copy_transposed(to, from);
 }
 
-// Lists the next task's part of qkv and of y, or of their gradients, for small_gemm to prefetch.
-static void prefetch_next_head(const real *qkv, const real *y, Heads h, int task) {
-    if (count_splits(h) > 1 || task + 1 == count_tasks(h)) return;
-    HeadTask next = head_task(h, task + 1);
-    Qkv in = qkv_of(qkv, h, next.b, next.head);
-    Matrix parts[] = {head_of(y, h.count, h, next.b, next.head), in.q, in.v, in.k};
-    for (size_t i = 0; i < COUNT_OF(parts); i++) coming_next.list[coming_next.count++] = parts[i];
+// Lists a head's tensors, for small_gemm to prefetch.
+static void prefetch_head(Head next) {
+    Matrix parts[] = {next.dy, next.dq, next.dv, next.dk, next.y, next.q, next.v, next.k};
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        if (parts[i].data) coming_next.list[coming_next.count++] = parts[i];
+    }
 }
 
 // ----------------------------------------------------------------------------------------------------------
@@ -146,31 +118,29 @@ static size_t kv_sums_size(Heads h) {
     return slots * 2 * padded(h.T) * padded(h.size);
 }
 
-static Qkv kv_sums(real *sums, Heads h, int task) {
+// A task's dk (`which` is 0) or dv (1).
+static Matrix kv_sum(real *sums, Heads h, int task, int which) {
     size_t slot = count_sharers(h) > 1 ? task : omp_get_thread_num();
-    real *own = sums + slot * 2 * padded(h.T) * padded(h.size);
-    Matrix dk = carve(&own, h.T, h.size);
-    return (Qkv){.k = dk, .v = carve(&own, h.T, h.size)};
+    real *own = sums + (2 * slot + which) * padded(h.T) * padded(h.size);
+    return carve(&own, h.T, h.size);
 }
 
 // Overwrites dqkv's dk and dv with the totals of the sharers' sums.
-static void add_kv_sums(real *dqkv, real *sums, Heads h) {
-    int sharers = count_sharers(h), tasks = count_tasks(h);
-#pragma omp parallel for collapse(2)
-    for (int task = 0; task < tasks; task += sharers) {
+static void add_kv_sums(const Attention *a, real *sums) {
+    Heads h = a->heads;
+    int sharers = count_sharers(h), splits = count_splits(h);
+#pragma omp parallel for collapse(3)
+    for (int task = 0; task < h.B * h.count * splits; task += sharers) {
         for (int first = 0; first < h.T; first += QUERY_BLOCK) {
-            int rows = MIN(QUERY_BLOCK, h.T - first);
-            Qkv total = kv_sums(sums, h, task);
-            Matrix dk = rows_of(total.k, first, rows), dv = rows_of(total.v, first, rows);
-            for (int other = task + 1; other < task + sharers; other++) {
-                Qkv part = kv_sums(sums, h, other);
-                add_scaled(dk.data, 1, stored_row(part.k, first), rows * dk.stride);
-                add_scaled(dv.data, 1, stored_row(part.v, first), rows * dv.stride);
+            for (int which = 0; which < 2; which++) {
+                Matrix total = rows_of(kv_sum(sums, h, task, which), first, MIN(QUERY_BLOCK, h.T - first));
+                for (int other = task + 1; other < task + sharers; other++) {
+                    const real *part = stored_row(kv_sum(sums, h, other, which), first);
+                    add_scaled(total.data, 1, part, total.rows * total.stride);
+                }
+                Head head = head_at(a, task / splits);
+                copy(rows_of(which ? head.dv : head.dk, first, total.rows), total);
             }
-            HeadTask t = head_task(h, task);
-            Qkv d = qkv_of(dqkv, h, t.b, t.head);
-            copy(rows_of(d.k, first, rows), dk);
-            copy(rows_of(d.v, first, rows), dv);
         }
     }
 }
@@ -180,75 +150,59 @@ static void add_kv_sums(real *dqkv, real *sums, Heads h) {
 
 typedef void BlockFunction(const QueryBlock *block);
 
-// Points a block at the queries from t on, and at the keys that they see.
-INLINE void aim_block(QueryBlock *b, const Attention *a, HeadTask task, int t) {
-    Heads h = a->heads;
-    int queries = MIN(QUERY_BLOCK, h.T - t);
+// Points a block at a head's queries from t on, and at the keys that they see, and attends to them.
+INLINE void attend_from(BlockFunction *attend, QueryBlock *b, const Attention *a, const Head *head, int t) {
+    int queries = MIN(QUERY_BLOCK, a->heads.T - t);
     b->position = a->cached + t;
-    b->y = rows_of(head_of(a->y, h.count, h, task.b, task.head), t, queries);
-    b->lse = a->lse + task.lse + t;
+    b->y = rows_of(head->y, t, queries);
+    b->lse = head->lse + t;
     b->k.rows = b->v.rows = b->dk.rows = b->dv.rows = b->position + queries;
     b->q.rows = b->dy.rows = b->dq.rows = b->pv.rows = queries;
-}
-
-static void forward_task(BlockFunction *attend, QueryBlock *b, const Attention *a, HeadTask task, Matrix q) {
-    for (int t = task.first; t < a->heads.T; t += task.step) {
-        aim_block(b, a, task, t);
-        b->q = rows_of(q, t, b->y.rows);
+    if (a->dqkv) {  // small_gemm needs padding, so here q, dy and dq are copies
+        copy(b->q, rows_of(head->q, t, queries));
+        copy(b->dy, rows_of(head->dy, t, queries));
+        attend(b);
+        copy(rows_of(head->dq, t, queries), b->dq);
+    } else {
+        b->q = rows_of(head->q, t, queries);
         attend(b);
     }
-}
-
-// small_gemm needs padding, so a block's q, dy and dq are copies.
-static void backward_task(BlockFunction *attend, QueryBlock *b, const Attention *a, HeadTask task, Matrix q,
-                          Qkv sums) {
-    Heads h = a->heads;
-    Qkv d = qkv_of(a->dqkv, h, task.b, task.head);
-    Matrix dy = head_of(a->dy, h.count, h, task.b, task.head);
-    b->dk = sums.k;
-    b->dv = sums.v;
-    clear(sums.k.data, h.T * sums.k.stride);
-    clear(sums.v.data, h.T * sums.v.stride);
-    for (int t = task.first; t < h.T; t += task.step) {
-        aim_block(b, a, task, t);
-        copy(b->q, rows_of(q, t, b->q.rows));
-        copy(b->dy, rows_of(dy, t, b->q.rows));
-        attend(b);
-        copy(rows_of(d.q, t, b->q.rows), b->dq);
-    }
-    if (count_sharers(h) > 1) return;
-    copy(d.k, sums.k);
-    copy(d.v, sums.v);
 }
 
 // A cache is read where it lies, and up to QUERY_BLOCK rows past its end are read and ignored.
 static void for_each_query_block(BlockFunction *attend, Attention a, AttentionScratch scratch) {
     Heads h = a.heads;
+    int splits = count_splits(h), tasks = h.B * h.count * splits;
     size_t own_size = query_scratch_size(a.cached + h.T, h.size, a.cache);
 #pragma omp parallel
     {
         QueryBlock b = carve_block(scratch.blocks + omp_get_thread_num() * own_size, h.size);
         const real *loaded = NULL;  // a thread's next task may read the same keys
 #pragma omp for nowait
-        for (int i = 0; i < count_tasks(h); i++) {
-            HeadTask task = head_task(h, i);
-            Qkv in = qkv_of(a.qkv, h, task.b, task.head);
+        for (int task = 0; task < tasks; task++) {
+            Head head = head_at(&a, task / splits);
             if (a.cache) {
-                b.k = b.k_left = cached_kv(*a.cache, h, task.head).k;
-                b.v = b.v_left = cached_kv(*a.cache, h, task.head).v;
-            } else if (in.k.data != loaded) {
-                load_keys(&b, in, scratch.rounding, a.dqkv);
-                loaded = in.k.data;
+                b.k = b.k_left = head.k;
+                b.v = b.v_left = head.v;
+            } else if (head.k.data != loaded) {
+                load_keys(&b, head.k, head.v, scratch.rounding, a.dqkv);
+                loaded = head.k.data;
             }
             coming_next.count = 0;
-            if (a.dqkv) prefetch_next_head(a.dqkv, a.dy, h, i);
-            if (!a.cache) prefetch_next_head(a.qkv, a.y, h, i);
+            if (!a.cache && splits == 1 && task + 1 < tasks) prefetch_head(head_at(&a, task + 1));
             if (a.dqkv) {
-                backward_task(attend, &b, &a, task, in.q, kv_sums(scratch.kv_sums, h, i));
-            } else {
-                forward_task(attend, &b, &a, task, in.q);
+                Matrix dk = b.dk = kv_sum(scratch.kv_sums, h, task, 0);
+                Matrix dv = b.dv = kv_sum(scratch.kv_sums, h, task, 1);
+                clear(dk.data, h.T * dk.stride);
+                clear(dv.data, h.T * dv.stride);
+            }
+            for (int t = task % splits * QUERY_BLOCK; t < h.T; t += splits * QUERY_BLOCK)
+                attend_from(attend, &b, &a, &head, t);
+            if (a.dqkv && count_sharers(h) == 1) {
+                copy(head.dk, b.dk);
+                copy(head.dv, b.dv);
             }
         }
     }
-    if (a.dqkv && count_sharers(h) > 1) add_kv_sums(a.dqkv, scratch.kv_sums, h);
+    if (a.dqkv && count_sharers(h) > 1) add_kv_sums(&a, scratch.kv_sums);
 }
