@@ -49,27 +49,6 @@ static void sum_rows(real *total, Mode mode, const real *x, size_t rows, size_t 
     for (size_t row = 0; row < rows; row++) add_scaled(total, 1, x + row * cols, cols);
 }
 
-// The counting sort's prefix sums. Each of `counts`, [chunks, E], becomes the sorted list's place for that
-// chunk's first pick of that expert. It also sets `start`, and `first` for each chunk's first token and N.
-static void scan_counts(int *start, int *first, int *counts, int N, size_t E) {
-    size_t chunks = count_chunks(N);
-    int picks = 0;
-    for (size_t chunk = 0; chunk < chunks; chunk++) {
-        first[chunk * CHUNK] = picks;
-        for (size_t e = 0; e < E; e++) picks += counts[chunk * E + e];
-    }
-    first[N] = start[E] = picks;
-    picks = 0;
-    for (size_t e = 0; e < E; e++) {
-        start[e] = picks;
-        for (size_t chunk = 0; chunk < chunks; chunk++) {
-            int count = counts[chunk * E + e];
-            counts[chunk * E + e] = picks;
-            picks += count;
-        }
-    }
-}
-
 // ----------------------------------------------------------------------------------------------------------
 // The sorted picks go in parts. `Dispatch`, in train_moe.c, has the picture: expert e has picks start[e] up
 // to start[e + 1].
