@@ -46,11 +46,6 @@ static inline void gemv_share(real *y, Matrix w, const real *x, const real *adde
     gemv(y + first, rows_of(w, first, MIN(step, w.rows - first)), x, addend ? addend + first : NULL);
 }
 
-static inline void gemv_parallel(real *y, Matrix w, const real *x, const real *addend) {
-#pragma omp parallel
-    gemv_share(y, w, x, addend);
-}
-
 // Columns [col, col + vectors x LANES) of y = w^T x. `vectors` is a constant wherever this is inlined.
 INLINE void weigh_rows(real *y, Matrix w, const real *x, int col, int vectors) {
     vec acc[STREAMS] = {{0}};

@@ -37,36 +37,30 @@ static void keep_largest(Candidate *list, int count, int keep) {
     }
 }
 
-// Each lane holds a list of its own, down `keys`. This takes out each one's largest, and says where it was.
-static void take_largest(int largest[LANES], vec *keys, int count) {
-    vec best = keys[0];
-    ivec where = {0}, index = {0};
-    for (int i = 1; i < count; i++) {
-        ivec better = keys[i] > best;
-        index += 1;
-        best = (vec)((better & (ivec)keys[i]) | (~better & (ivec)best));
-        where = (better & index) | (~better & where);
-    }
-    for (int lane = 0; lane < LANES; lane++) {
-        largest[lane] = (int)where[lane];
-        ((real *)keys)[where[lane] * LANES + lane] = -INFINITY;
-    }
-}
-
 // `marks` has the shape of `scores`. Each row gets a 1 at its k largest score + bias, and 0 elsewhere. Ties
 // go to the lowest index, and the bias may be NULL. Rows are short, so each takes a SIMD lane.
 static void mark_top_k(uint8_t *marks, Matrix scores, const real *bias, int k) {
     int E = scores.cols;
     memset(marks, 0, (size_t)scores.rows * E);
     for (int first = 0; first < scores.rows; first += LANES) {
-        int rows = MIN(LANES, scores.rows - first), largest[LANES];
+        int rows = MIN(LANES, scores.rows - first);
         vec keys[MAX_EXPERTS];
         if (rows < LANES) memset(keys, 0, E * sizeof(vec));
         copy_transposed(matrix((real *)keys, E, LANES), rows_of(scores, first, rows));
         for (int e = 0; e < E && bias; e++) keys[e] += bias[e];
-        for (int i = 0; i < k; i++) {
-            take_largest(largest, keys, E);
-            for (int row = 0; row < rows; row++) marks[(size_t)(first + row) * E + largest[row]] = 1;
+        for (int i = 0; i < k; i++) {  // each round takes out every lane's largest key
+            vec best = keys[0];
+            ivec where = {0}, index = {0};
+            for (int e = 1; e < E; e++) {
+                ivec better = keys[e] > best;
+                index += 1;
+                best = (vec)((better & (ivec)keys[e]) | (~better & (ivec)best));
+                where = (better & index) | (~better & where);
+            }
+            for (int row = 0; row < rows; row++) {
+                marks[(size_t)(first + row) * E + where[row]] = 1;
+                ((real *)keys)[where[row] * LANES + row] = -INFINITY;
+            }
         }
     }
 }

@@ -24,12 +24,6 @@ static void clear_in_parallel(real *x, size_t rows, size_t cols) {
     for (size_t row = 0; row < rows; row++) clear(x + row * cols, cols);
 }
 
-// In a parallel region, this is true on just one thread for any row. It is for sums whose rows come in no
-// order: every thread reads the whole list, and adds only to its own.
-INLINE bool thread_owns(int row) {
-    return row % omp_get_num_threads() == omp_get_thread_num();
-}
-
 // ----------------------------------------------------------------------------------------------------------
 // Tokens go in chunks. A sum over the tokens is taken in each chunk and then over the chunks, so its order is
 // the same on any number of threads.
