@@ -1,10 +1,7 @@
 // The CPU's two ceilings, measured on all threads: arithmetic, and memory bandwidth.
 #pragma once
 
-#include <stdlib.h>
-
 #include "moe/base/threads.h"
-#include "moe/base/util.h"
 #include "moe/cpu/simd.h"
 
 // FLOP/s of independent multiply-adds on registers. It is the best of many tries, because new threads can

@@ -1,9 +1,6 @@
 // A view of a row-major matrix. Making one copies nothing.
 #pragma once
 
-#include <stdbool.h>
-
-#include "moe/base/util.h"
 #include "moe/cpu/simd.h"
 
 // What gemm does to its operands: see rounding.h.

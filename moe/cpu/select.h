@@ -1,8 +1,6 @@
 // Top-k selection. Every routing decision on the CPU is keep_largest or mark_top_k.
 #pragma once
 
-#include <stdbool.h>
-
 #include "moe/base/constants.h"
 #include "moe/cpu/matrix.h"
 

@@ -1,8 +1,6 @@
 // How threads share rows: a tensor's, the tokens', and the sorted picks'. No two write to the same number.
 #pragma once
 
-#include <stdint.h>
-
 #include "moe/base/threads.h"
 #include "moe/cpu/matrix.h"
 
