@@ -45,5 +45,5 @@ static void arena_allocate(Arena *arena) {
 
 static void arena_free(Arena *arena) {
     ASAN_UNPOISON_MEMORY_REGION(arena->base, arena->size);
-    munmap(arena->base, arena->size);
+    if (arena->base) munmap(arena->base, arena->size);
 }
