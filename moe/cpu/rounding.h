@@ -15,7 +15,9 @@
 enum { INT16_LARGEST = 32760, INT16_LONGEST = 46300 };
 
 INLINE bool is_built(Rounding rounding) {
-    return !rounding || (rounding == TO_BF16 ? HAS_BF16 : rounding < TO_INT8 ? HAS_INT16 : HAS_VNNI);
+    if (rounding >= TO_INT8) return HAS_VNNI;
+    if (rounding >= TO_INT16) return HAS_INT16;
+    return !rounding || HAS_BF16;
 }
 
 // The numbers that go in the room of one float.
