@@ -217,7 +217,7 @@ static bool check_one_matmul(int m, bool transpose_a, bool transpose_b, Addend a
     return d.download() == expected;
 }
 
-// Every combination at every m up to 20, which is more problems than the cache of plans holds.
+// Every combination at every m up to 20, each of which needs a plan of its own.
 template <typename Out, typename In>
 static bool check_matmul() {
     bool right = true;
