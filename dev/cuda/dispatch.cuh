@@ -144,7 +144,7 @@ static __global__ void scatter_kernel(bf16 *out, const bf16 *y, Dispatch d, int 
 static void scatter_by_expert() {
     CUDA_CHECK(cudaMemcpyAsync(out, residual.device, N * C * sizeof(bf16), cudaMemcpyDefault, stream));
     for (int e = 0; e < shape.E; e++) {
-        ENQUEUE(scatter_kernel, 8 * card.sm_count, BLOCK, 0, out, y.device, routing, e, shape.C);
+        ENQUEUE(scatter_kernel, 8 * card.multiProcessorCount, BLOCK, 0, out, y.device, routing, e, shape.C);
     }
 }
 

@@ -141,7 +141,7 @@ static void check_two_blocks_fit_an_sm() {
     for (auto [capability, total, reserved] : cards) {
         Card card = {};
         card.capability = (int)capability;
-        card.shared_limit = 1024 * (total - reserved);
+        card.sharedMemPerBlockOptin = 1024 * (total - reserved);
         choose_gemm_kernels(card, capability >= 80, PORTABLE);
         size_t bytes = MAX(gemm_shared_bytes<float>(), capability >= 80 ? gemm_shared_bytes<bf16>() : 0);
         bool fit = 2 * (bytes + 1024 * reserved) <= 1024 * total && 2 * GEMM_THREADS * 256 <= 65536;
