@@ -24,34 +24,16 @@ struct Growing {
     size_t capacity;
 };
 
-// All of a model's growing buffers, so that they can be counted and freed.
-struct Buffers {
-    std::vector<void **> all;
-    size_t bytes;
-};
-
 // Makes room for `count` elements, and may lose the contents. It takes an eighth more than it is asked for,
 // so that a slowly rising load seldom needs another allocation.
 template <typename T>
-void grow(Buffers *buffers, Growing<T> *buffer, size_t count) {
+void grow(Pool *pool, Growing<T> *buffer, size_t count) {
     if (buffer->data && count <= buffer->capacity) return;
-    if (!buffer->data) buffers->all.push_back((void **)&buffer->data);
+    pool->tensors.erase(buffer->data);
     CUDA_CHECK(cudaFree(buffer->data));
-    buffers->bytes -= buffer->capacity * sizeof(T);
-    buffer->capacity = count + count / 8 + 1;
-    buffers->bytes += buffer->capacity * sizeof(T);
-    cudaError_t error = cudaMalloc(&buffer->data, buffer->capacity * sizeof(T));
-    if (error == cudaErrorMemoryAllocation) {
-        fail(
-            "the GPU ran out of memory for the tokens sent to its experts, at %s; set --capacity-factor, or "
-            "lower --batch and raise --grad-accum",
-            human_bytes(buffers->bytes).text);
-    }
-    CUDA_CHECK(error);
-}
-
-inline void buffers_free(Buffers *buffers) {
-    for (void **data : buffers->all) CUDA_CHECK(cudaFree(*data));
+    size_t capacity = count + count / 8 + 1;
+    pool->bytes += (capacity - buffer->capacity) * sizeof(T);
+    *buffer = {pool_take<T>(pool, capacity), capacity};
 }
 
 // ---------------------------------------------------------------------------------------------------------
@@ -94,6 +76,30 @@ inline void plan_all_to_all(AllToAllPlan *plan, Communicator group, const int *s
     plan->received = received_start.back();
     plan->most_received = (int)most;
 }
+
+// A rank's memory for the R picks that the group sends to its experts.
+template <typename Real>
+struct ExpertParallel {
+    // What one layer has received, kept for the backward pass.
+    struct Received {
+        AllToAllPlan plan;
+        Growing<Real> x, pre;  // [R, C] and [R, U]
+        Growing<float> gate;   // [R]
+    };
+    std::vector<Received> layers;  // with no backward pass to come, one serves them all
+
+    // Scratch
+    Growing<Real> h, y, dout;         // [R, F], [R, C] and [R, C]
+    Growing<float> dgate, workspace;  // experts_backward's
+    float *staging;                   // for download_shards
+    Pool buffers = {true,
+                    0,
+                    {},
+                    "for the tokens sent to its experts",
+                    "set --capacity-factor, or lower --batch and raise --grad-accum"};
+
+    Received &of_layer(int l) { return layers[l % layers.size()]; }
+};
 
 // A tensor with a row for each pick, as the source holds it and as the experts' rank does.
 struct Payload {

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include <set>
 #include <type_traits>
 #include <vector>
 
@@ -16,7 +17,9 @@
 struct Pool {
     bool open;
     size_t bytes;
-    std::vector<void *> tensors;
+    std::set<void *> tensors;
+    // For the message when memory runs out
+    const char *use = "that the model needs", *remedy = "lower --batch and raise --grad-accum";
 };
 
 // Null while counting, and for no elements.
@@ -27,13 +30,11 @@ T *pool_take(Pool *pool, size_t count) {
     void *tensor;
     cudaError_t error = cudaMalloc(&tensor, count * sizeof(T));
     if (error == cudaErrorMemoryAllocation) {
-        fail(
-            "the GPU ran out of memory short of the %s that the model needs; lower --batch and raise "
-            "--grad-accum",
-            human_bytes(pool->bytes).text);
+        fail("the GPU ran out of memory short of the %s %s; %s", human_bytes(pool->bytes).text, pool->use,
+             pool->remedy);
     }
     CUDA_CHECK(error);
-    pool->tensors.push_back(tensor);
+    pool->tensors.insert(tensor);
     return (T *)tensor;
 }
 
