@@ -99,6 +99,11 @@ template <typename T>
 struct PinnedUpload {
     T *device, *pinned;
     cudaEvent_t copied;
+
+    ~PinnedUpload() {
+        if (pinned) CUDA_CHECK(cudaFreeHost(pinned));
+        if (copied) CUDA_CHECK(cudaEventDestroy(copied));
+    }
 };
 
 template <typename T>
@@ -107,12 +112,6 @@ void pinned_create(PinnedUpload<T> *array, Pool *pool, size_t count) {
     if (!pool->open) return;
     CUDA_CHECK(cudaMallocHost(&array->pinned, count * sizeof(T)));
     CUDA_CHECK(cudaEventCreateWithFlags(&array->copied, cudaEventDisableTiming));
-}
-
-template <typename T>
-void pinned_destroy(PinnedUpload<T> *array) {
-    CUDA_CHECK(cudaFreeHost(array->pinned));
-    CUDA_CHECK(cudaEventDestroy(array->copied));
 }
 
 // Waits only for the array's previous upload, so the host can stay a micro-batch ahead of the GPU.
