@@ -164,7 +164,7 @@ static __global__ void __launch_bounds__(128) mma_kernel(Experts ex, const bf16 
         __syncthreads();
     }
     run_epilogue<64>(StoreRows{ex.pre, ex.U, nullptr}, {square.segment, square.segment.count, ex.U, nullptr},
-                     warp_results(acc, top, square.column + side));
+                     acc, dynamic_shared<EpilogueTile>() + warp_id(), top, square.column + side);
 }
 
 // In `register_tiled` an instruction makes 32 multiply-adds. One mma.sync makes 2048 on the tensor cores,

@@ -51,23 +51,25 @@ struct Product {
     const float *gates;
 };
 
+// For a warp's part of a product, whose corner is at this row and column. `staging` is the warp's own.
 template <int WIDTH, int ROWS, typename Epilogue>
-DEVICE void run_epilogue(const Epilogue &epilogue, const Product &product, WarpResults<ROWS> results) {
+DEVICE void run_epilogue(const Epilogue &epilogue, const Product &product, Accumulator<ROWS, 64> &acc,
+                         EpilogueTile *staging, int first_row, int first_column) {
     typedef typename Epilogue::At At;
     constexpr int STRIDE = 32 / At::LANES;
-    if (results.column >= product.columns) return;
-    decltype(At::columns) columns(min(product.columns, results.column + WIDTH), results.column);
+    if (first_column >= product.columns) return;
+    decltype(At::columns) columns(min(product.columns, first_column + WIDTH), first_column);
     auto spot = [&](int row) {
-        row += results.row + lane_id() / At::LANES;
+        row += first_row + lane_id() / At::LANES;
         return At{product.gates, product.segment, row, columns.only_if(row < product.rows)};
     };
     UNROLL for (int top = 0; top < ROWS; top += At::AHEAD * STRIDE) {
-        if (top % 16 == 0 && results.row + top >= product.rows) break;
+        if (top % 16 == 0 && first_row + top >= product.rows) break;
         decltype(epilogue.fetch(spot(0))) fetched[At::AHEAD];
         UNROLL for (int i = 0; i < At::AHEAD; i++) fetched[i] = epilogue.fetch(spot(top + i * STRIDE));
-        if (top % 16 == 0) results.staging->fill(results.acc, top);
+        if (top % 16 == 0) staging->fill(acc, top);
         UNROLL for (int i = 0; i < At::AHEAD; i++) {
-            Result result = {results.staging, top % 16 + i * STRIDE + lane_id() / At::LANES};
+            Result result = {staging, top % 16 + i * STRIDE + lane_id() / At::LANES};
             epilogue.finish(spot(top + i * STRIDE), result, fetched[i]);
         }
     }

@@ -228,20 +228,6 @@ struct Result {
     int row;
 };
 
-// A warp's ROWS x 64 part of a product, whose corner is at this row and column.
-template <int ROWS>
-struct WarpResults {
-    Accumulator<ROWS, 64> &acc;
-    EpilogueTile *staging;  // this warp's own
-    int row, column;
-};
-
-// The main loop is over by now, so the staging tiles take the place of its stages, at the start of dynamic
-// shared memory.
-DEVICE WarpResults<64> warp_results(Accumulator<64, 64> &acc, int row, int column) {
-    return {acc, dynamic_shared<EpilogueTile>() + warp_id(), row, column};
-}
-
 template <typename Real, int STAGE_K = TILE_K>
 constexpr size_t GEMM_SHARED_BYTES = MAX(IS_BF16<Real>
                                              ? sizeof(bf16[STAGES][TILE_M + TILE_N][STAGE_K])
