@@ -1,7 +1,6 @@
 // --profile on a GPU. An event follows each launch, and a lap charges the launches since the last to one op.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
@@ -95,10 +94,8 @@ inline double measure_bandwidth() {
 
 // Prints the time by op and by kernel. Call it once the model's memory is free.
 inline void timer_print(Profile *profile, double peak_flops, const Options *o) {
-    std::vector<std::pair<double, std::string>> kernels;
-    kernels.reserve(timer.kernel_seconds.size());
-    for (const auto &[name, seconds] : timer.kernel_seconds) kernels.emplace_back(seconds, name);
-    std::sort(kernels.rbegin(), kernels.rend());
+    std::multimap<double, std::string, std::greater<>> kernels;  // the slowest first
+    for (const auto &[name, seconds] : timer.kernel_seconds) kernels.emplace(seconds, name);
     if (!EMULATED) {
         profile->peak_flops = peak_flops;
         profile->peak_bytes = measure_bandwidth();
