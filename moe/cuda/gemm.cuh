@@ -11,8 +11,6 @@ constexpr int STAGES = TUNING.gemm_stages;
 constexpr int GEMM_WARPS = TILE_M / 64 * (TILE_N / 64), GEMM_THREADS = 32 * GEMM_WARPS;
 constexpr int FP32_TILE_K = 8;
 
-#define GEMM_KERNEL static __global__ void __launch_bounds__(GEMM_THREADS, 1)
-
 // Where this warp's 64 x 64 accumulator lies in the block's tile.
 DEVICE int warp_row() {
     return warp_id() / (TILE_N / 64) * 64;
