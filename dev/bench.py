@@ -159,7 +159,8 @@ def compare_with_peers(preset: str, options: Options, args: Namespace) -> None:
         runner = trainer_runner(args.trainer.name + label, options | {"kernels": k}, args)
         contests.append((title, runner, peers))
     if not on_gpu and not args.precision and (len(families) > 1 or "int16" in device):
-        exact = trainer_runner(f"{args.trainer.name} --precision fp32", options | {"precision": "fp32"}, args)
+        in_fp32 = options | {"precision": "fp32", "kernels": "auto"}
+        exact = trainer_runner(f"{args.trainer.name} --precision fp32", in_fp32, args)
         contests.append((f"{preset}, both in fp32", exact, families["fp32"]))
     ours = [runner for _, runner, _ in contests]
     if on_gpu and description["device_bytes"] > SHARES_A_CARD:
