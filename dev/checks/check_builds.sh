@@ -46,7 +46,7 @@ linux() {
     briefly "$dir/test_moe" "${mathematics[@]}"
 
     if grep -qw avx512f /proc/cpuinfo && grep -qw avx_vnni /proc/cpuinfo; then # a native build took the wider form
-        build avx2-vnni "" CPU=alderlake
+        build avx2-vnni "" CPU=alderlake "$BUILD/avx2-vnni/train_moe_f64"
         briefly "$dir/test_moe" gemm int8 int16
     fi
 

@@ -78,8 +78,10 @@ static void a_whole_text_beside_its_parts_loses_the_held_out_part(void) {
 
 static void validation_and_test_records_are_cut_from_the_training_records(void) {
     const char *records[50], *train = "", *val = "";
-    for (int i = 0; i < 50; i++) val = JOINED("%s%s", val, records[i] = JOINED("{\"text\": \"%s\"}\n", random_letters(100)));
-    for (int i = 0; i < 40; i++) train = JOINED("%s{\"text\": \"%s\"}\n%s", train, random_letters(400), records[i * 7 % 50]);
+    for (int i = 0; i < 50; i++)
+        val = JOINED("%s%s", val, records[i] = JOINED("{\"text\": \"%s\"}\n", random_letters(100)));
+    for (int i = 0; i < 40; i++)
+        train = JOINED("%s{\"text\": \"%s\"}\n%s", train, random_letters(400), records[i * 7 % 50]);
     write_text("D/train.jsonl", train);
     write_text("D/val.jsonl", val);
     double cut = set_aside(check_clean("--data D"));
@@ -91,9 +93,12 @@ static void validation_and_test_records_are_cut_from_the_training_records(void) 
 
 static void a_licence_and_a_windows_twin_are_not_trained_on(void) {
     const char *licence = random_letters(1800);
-    for (int i = 0; i < 6; i++) write_text(JOINED("books/%d.txt", i), JOINED("%s%s", random_letters(9000 + 2000 * i), licence));
+    for (int i = 0; i < 6; i++)
+        write_text(JOINED("books/%d.txt", i), JOINED("%s%s", random_letters(9000 + 2000 * i), licence));
     CHECK(set_aside(check_clean("--data books/*.txt")) > 1500);
-    succeeds("(printf '\\357\\273\\277'; sed 's/$/\\r/' books/0.txt) >twin.txt; echo short >a.txt; cp a.txt b.txt");
+    succeeds(
+        "(printf '\\357\\273\\277'; sed 's/$/\\r/' books/0.txt) >twin.txt; echo short >a.txt; cp a.txt "
+        "b.txt");
     check_clean("--data books twin.txt");
     const char *train = sides_of("--data books/[1-5].txt twin.txt a.txt --val-data books/0.txt b.txt").train;
     CHECK(!share_passage(sides_of("--data books/0.txt").train, train, 30) && !strstr(train, "short"));
@@ -119,7 +124,8 @@ static void what_earlier_runs_trained_on_is_never_called_held_out(void) {
     succeeds("mv a.txt moved.txt; " TRAIN_ON "text.txt --init first --out second");
     Outcome got = succeeds(TRAIN_ON "moved.txt --init second --out third");
     CHECK(is_held_out("second") && !is_held_out("third"));
-    CHECK(contains(got.err, "warning: the validation text is not held out") && !contains(got.out, "validation loss"));
+    CHECK(contains(got.err, "warning: the validation text is not held out") &&
+          !contains(got.out, "validation loss"));
     succeeds("train_moe --resume third --steps 2");
     CHECK(!is_held_out("third"));
     succeeds("train_moe --resume third --steps 3 --val-data b.txt");
@@ -147,7 +153,8 @@ static void shards_and_text_are_compared_by_what_they_spell(void) {
 
 static void a_run_that_cannot_hold_text_out_goes_ahead_and_says_so(void) {
     succeeds("yes 'the same line' | head -n 500 >repeats.txt; head -c 40 text.txt >tiny.txt");
-    static const char *const ways[] = {"repeats.txt", "text.txt --val-data ./text.txt", "tiny.txt --val-data tiny.txt"};
+    static const char *const ways[] = {"repeats.txt", "text.txt --val-data ./text.txt",
+                                       "tiny.txt --val-data tiny.txt"};
     for (size_t i = 0; i < COUNT_OF(ways); i++) {
         CHECK(contains(succeeds("rm -rf run; " TRAIN_ON "%s --out run", ways[i]).err, "is not held out"));
         CHECK(!is_held_out("run"));
@@ -172,17 +179,24 @@ static void many_small_files_go_whole_however_they_are_named(void) {
 static void write_tree(int files, bool shards, bool named) {
     const char **texts = (const char **)until_test_ends(allocate(files, sizeof(char *)));
     for (int i = 0; i < files; i++) {
-        char *text = random_letters(i < 2 || random_int(0, files) < 2 ? random_int(8000, 13000) : random_int(300, 900));
+        char *text = random_letters(i < 2 || random_int(0, files) < 2 ? random_int(8000, 13000)
+                                                                      : random_int(300, 900));
         const char *other = i > 1 ? texts[random_int(0, i - 1)] : "";
         int kind = i > 1 ? random_int(0, 5) : 0, size = (int)strlen(other), half = (int)strlen(text) / 2;
         if (kind == 1) text = JOINED("%s", other);
         if (kind == 2) text = JOINED("%s%s", text, other + size - 250);
-        if (kind == 3) text = JOINED("%.*s%.999s%s", half, text, other + random_int(size / 2, size - 120), text + half);
+        if (kind == 3)
+            text = JOINED("%.*s%.999s%s", half, text, other + random_int(size / 2, size - 120), text + half);
         texts[i] = text;
         const char *folder = !named || i < 2 ? "a" : (const char *[]){"val", "test", "a", "b/c"}[i % 4];
-        const char *path = JOINED("T/%s/%d.%s", named ? folder : i % 2 ? "a" : "b/c", i, shards ? "bin" : "txt");
+        const char *path = JOINED("T/%s/%d.%s",
+                                  named   ? folder
+                                  : i % 2 ? "a"
+                                          : "b/c",
+                                  i, shards ? "bin" : "txt");
         write_text(path, text);
-        if (!shards && kind && random_int(0, 3) == 0) succeeds("awk '{ print \" \" $0 \"\\r\" }' %s >twin && mv twin %s", path, path);
+        if (!shards && kind && random_int(0, 3) == 0)
+            succeeds("awk '{ print \" \" $0 \"\\r\" }' %s >twin && mv twin %s", path, path);
         int32_t *ids = random_ids(strlen(text), 1);
         for (size_t k = 0; text[k]; k++) ids[k] = (uint8_t)text[k];
         if (shards) write_shard(path, SHARD_16, ids, strlen(text));
@@ -190,7 +204,8 @@ static void write_tree(int files, bool shards, bool named) {
 }
 
 static const char *any_spelling(void) {
-    static const char *const ways[] = {"T", "T/*", "'T/*'", "\"$PWD\"/T/", "$(find T -type f | sort -r)", "T/a/../* ./T/a"};
+    static const char *const ways[] = {
+        "T", "T/*", "'T/*'", "\"$PWD\"/T/", "$(find T -type f | sort -r)", "T/a/../* ./T/a"};
     return ways[random_int(0, COUNT_OF(ways) - 1)];
 }
 
@@ -204,7 +219,9 @@ static void no_tree_or_chain_of_runs_leaks_without_saying_so(void) {
         const char *tests = named ? sides_of("--vocab-size 256 --data T/a --val-data T/test").val : "";
         for (int link = 0, run = 0; link < 3; link++) {
             bool all = link == 0 || random_int(0, 1), resumes = link > 0 && random_int(0, 1);
-            const char *data = all ? any_spelling() : random_int(0, 1) ? "T/a" : JOINED("T/a --val-data %s", own);
+            const char *data = all                ? any_spelling()
+                               : random_int(0, 1) ? "T/a"
+                                                  : JOINED("T/a --val-data %s", own);
             const char *from = link ? JOINED("--%s run%d", resumes ? "resume" : "init", run) : "";
             const char *arguments = JOINED("%s --vocab-size 256 --steps %d --data %s", from, link + 1, data);
             Sides sides = sides_of(arguments);
@@ -226,14 +243,16 @@ static void no_tree_or_chain_of_runs_leaks_without_saying_so(void) {
 // Folders
 
 static void a_checkout_trains_on_its_text_and_counts_the_rest(void) {
-    succeeds(TRAIN_ON "text.txt --out wanted; mkdir -p C/tests/shards C/.git; cp text.txt C; cp text.txt C/.git");
+    succeeds(TRAIN_ON
+             "text.txt --out wanted; mkdir -p C/tests/shards C/.git; cp text.txt C; cp text.txt C/.git");
     write_file("C/logo.png", "\x89PNG\r\n\0\0", 8);
     write_text("C/paper.pdf", "%PDF-1.4\nwith no NUL");
     write_text("C/photo.jpg", "version https://git-lfs.github.com/spec/v1\n");
     write_shard("C/tests/shards/train_0.bin", SHARD_16, random_ids(200, 256), 200);
     write_shard("C/firmware.bin", BARE_IDS, random_ids(50000, 256), 50000);
     const char *err = succeeds("ln -s nowhere C/link; " TRAIN_ON "C --out run").err;
-    CHECK(contains(err, "skipped 5 files that are not text") && same_tensors("run" SAVED, "wanted" SAVED, ""));
+    CHECK(contains(err, "skipped 5 files that are not text") &&
+          same_tensors("run" SAVED, "wanted" SAVED, ""));
 
     refuses(1, "C/paper.pdf: is a PDF", TRAIN_ON "C/paper.pdf");
     refuses(1, "C/logo.png: is not plain text", TRAIN_ON "text.txt C/logo.png");
