@@ -120,6 +120,7 @@ void print_sample(Session *s, Tokens prompt, int length) {
     // Text is shown as it was typed, without what the tokenizer adds to it.
     if (o->prompt) print_text(&printer, (Slice){o->prompt, strlen(o->prompt)});
     for (size_t i = 0; i < prompt.count && !o->prompt; i++) print_token(&printer, prompt.ids[i]);
+    int threads = omp_get_max_threads();
     threads_fit_bytes(o->threads, layer_bytes(s));
     threads_start_pace(o->threads);
     Tokens stops = tokenizer_stops(&s->tokenizer);
@@ -133,6 +134,7 @@ void print_sample(Session *s, Tokens prompt, int length) {
         push(s, &context, id);
         threads_keep_pace();
     }
+    omp_set_num_threads(threads);  // --profile goes on to measure the peak of the threads that trained
     finish_tokens(&printer);
     putchar('\n');
     report_cut(s, prompt.count, drawn);
