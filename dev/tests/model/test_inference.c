@@ -7,6 +7,7 @@
 #include "dev/tests/support/sampling.h"
 #include "dev/tests/support/suites.h"
 #include "moe/base/threads.h"
+#include "moe/commands/commands.h"
 
 // ----------------------------------------------------------------------------------------------------------
 // The cache
@@ -169,6 +170,20 @@ static void sampling_threads_follow_the_weights(void) {
     unsetenv("GOMP_SPINCOUNT");
 }
 
+// So small a model samples on one thread, and --profile measures the machine's peak after a run's sample.
+static void a_sample_gives_its_threads_back(void) {
+    succeeds(TRAIN_MICRO " --steps 1 --out run");
+    unsetenv("OMP_NUM_THREADS");
+    omp_set_num_threads(2);
+    char *words[] = {"train_moe", "sample", "--checkpoint", "run", NULL};
+    Session s = {.backend = cpu_subject.backend, .o = options_parse(COUNT_OF(words) - 1, words)};
+    session_open(&s);
+    session_load(&s);
+    print_sample(&s, (Tokens){0}, 0);
+    CHECK(omp_get_max_threads() == 2);
+    session_close(&s);
+}
+
 #endif
 
 void inference_tests(void) {
@@ -181,5 +196,6 @@ void inference_tests(void) {
     RUN(threads_give_up_the_cores_that_others_take);
 #if HAS_OPENMP
     RUN(sampling_threads_follow_the_weights);
+    RUN_IN_FOLDER(a_sample_gives_its_threads_back);
 #endif
 }
