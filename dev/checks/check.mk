@@ -280,6 +280,7 @@ check-cuda-kernels: $(CUDA_LADDERS).sim
 	grep 'wgmma  *skipped' $<.log
 
 compile-cuda-kernels: CUDA_ARCHS = 90
+compile-cuda-kernels: HOST_OPT = -O0
 compile-cuda-kernels: HOPPER_CODE = -gencode=arch=compute_90a,code=sm_90a
 compile-cuda-kernels: $(HARNESS)
 	$(SILENTLY) $(NVCC) $(NVCC_FLAGS) dev/cuda/ladders.cu $< $(CUDA_LIBS) -o $(BUILD)/ladders.sm_90a
